@@ -1,0 +1,81 @@
+"""A clause is a plain function with a stable id, a one-sentence statement, a source and its needs."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from enum import Enum
+from types import ModuleType
+from typing import Any, TypeVar
+
+ATTENTION = ("attention",)
+ENCODERS = ("encoder_layer", "encoder")
+DECODERS = ("decoder_layer", "decoder")
+LAYERED = (*ENCODERS, *DECODERS, "transformer")
+BLOCKS = (*ATTENTION, *LAYERED)
+POSITIONAL = ("positional",)
+MODEL = ("model",)
+KINDS = (*BLOCKS, *POSITIONAL, *MODEL)
+
+
+class Need(Enum):
+    """What a clause asks of a subject. Each value finishes the sentence "Not run: it needs ..."."""
+
+    ROLES = "every weight's role"
+    TORCH = "a design that torch.nn can express"
+    BARE = "four square projections with no norm or residual around them"
+    MEMORY = "a second input to attend to"
+    PADDING = "a padding mask"
+    PAIRS = "a query-by-key mask"
+    CAUSAL = "a causal mask, built in or passed"
+    UNORDERED = "attention with no built-in mask or positions"
+    ANY_LENGTH = "inputs of any length"
+    WEIGHTS = "attention weights on request"
+    SINUSOID = "a sinusoidal table"
+    EACH_POSITION = "an output at every position"
+    CONTRACT = "a declared contract, such as a dropout rate or mask types"
+
+
+@dataclass(frozen=True)
+class Clause:
+    id: str
+    statement: str
+    source: str
+    claims: tuple[int, ...]
+    kinds: tuple[str, ...]
+    needs: frozenset[Need]
+    note: str | None
+    function: Callable[..., None]
+
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def clause(
+    id: str,
+    *,
+    source: str,
+    claims: Iterable[int] = (),
+    kinds: tuple[str, ...] = (),
+    needs: Iterable[Need] = (),
+    note: str | None = None,
+) -> Callable[[Function], Function]:
+    """Attach metadata to a test. The first paragraph of its docstring is the statement.
+
+    A clause with `kinds` takes `(subject, case)`. One without takes `impl`, the tutorial's package or a stand-in.
+    `claims` are numbers of the tutorial's claims. `note` names the cause to report, as a note rather than a fault,
+    when a module that never promised this behaviour fails the clause.
+    """
+
+    def attach(function: Function) -> Function:
+        statement = " ".join(inspect.cleandoc(function.__doc__ or "").split("\n\n")[0].split())
+        if not statement:
+            raise ValueError(f"clause {id} needs a docstring that states it")
+        vars(function)["clause"] = Clause(id, statement, source, tuple(claims), kinds, frozenset(needs), note, function)
+        return function
+
+    return attach
+
+
+def clauses_in(module: ModuleType) -> list[Clause]:
+    """The clauses of one file, in the order in which they are written."""
+    return [value.clause for name, value in vars(module).items() if name.startswith("test_")]
