@@ -1,0 +1,1 @@
+"""Commands, corpus files, checkpoints and plots around the model code."""

@@ -1,0 +1,61 @@
+"""Masks say which keys a query may not see: True blocks a key, and a float is added to its score."""
+
+from typing import Literal
+
+import torch
+from jaxtyping import Bool, Float, Int, Shaped
+from torch import Tensor
+
+from .checks import check_shape
+from .dictionary import PAD
+
+Masking = Literal["none", "padding", "triangular"]
+MASKINGS: tuple[Masking, ...] = ("none", "padding", "triangular")
+
+
+def get_padding_mask(ids: Int[Tensor, "batch length"], padding_id: int = PAD) -> Bool[Tensor, "batch length"]:
+    """Block every <pad>."""
+    return ids == padding_id
+
+
+def get_upper_triangular(size: int, *, device: torch.device | None = None) -> Bool[Tensor, "{size} {size}"]:
+    """Block every key that comes after its query."""
+    return torch.ones(size, size, dtype=torch.bool, device=device).triu(diagonal=1)
+
+
+def masks_for(masking: Masking, src: Int[Tensor, "batch src"], tgt: Int[Tensor, "batch tgt"]) -> dict[str, Tensor]:
+    """The mask arguments of `Transformer.forward` in one of the tutorial's three settings."""
+    if masking == "none":
+        return {}
+    if masking == "padding":
+        return {"src_key_padding_mask": get_padding_mask(src), "tgt_key_padding_mask": get_padding_mask(tgt)}
+    if masking == "triangular":
+        return {"tgt_mask": get_upper_triangular(tgt.size(1), device=tgt.device)}
+    raise ValueError(f"masking is {masking!r}, expected one of {MASKINGS}")
+
+
+def merge_masks(
+    key_padding_mask: Shaped[Tensor, "batch key"] | None,
+    attn_mask: Shaped[Tensor, "query key"] | None,
+    q: Float[Tensor, "batch heads query head_dim"],
+    k: Float[Tensor, "batch heads key head_dim"],
+) -> Float[Tensor, "#batch 1 #query key"] | None:
+    """Both masks as one term to add to the scores of `q` against `k`, the same for every head."""
+    mask = None
+    if key_padding_mask is not None:
+        check_shape("key_padding_mask", key_padding_mask, batch=k.size(0), key=k.size(2))
+        mask = _additive("key_padding_mask", key_padding_mask, q.dtype)[:, None, None, :]
+    if attn_mask is not None:
+        check_shape("attn_mask", attn_mask, query=q.size(2), key=k.size(2))
+        pairs = _additive("attn_mask", attn_mask, q.dtype)[None, None, :, :]
+        mask = pairs if mask is None else mask + pairs
+    return mask
+
+
+def _additive(name: str, mask: Tensor, dtype: torch.dtype) -> Tensor:
+    if mask.dtype == torch.bool:
+        return torch.zeros_like(mask, dtype=dtype).masked_fill(mask, -torch.inf)  # exp(-inf) = 0 after the softmax
+    if mask.is_floating_point():
+        return mask.to(dtype)
+    # Code in the wild uses 1 for "attend" as often as for "blocked", so neither is guessed.
+    raise TypeError(f"{name} has dtype {mask.dtype}, expected bool (True = blocked) or float (added to the scores)")
