@@ -1,5 +1,6 @@
 """Refuse bad arguments by name, before broadcasting turns them into wrong numbers."""
 
+import torch
 from torch import Tensor
 
 
@@ -11,6 +12,15 @@ def check_shape(name: str, tensor: Tensor, /, **axes: int | None) -> None:
         return
     expected = ", ".join(axis if size is None else f"{axis}={size}" for axis, size in axes.items())
     raise ValueError(f"{name} has shape {list(tensor.shape)}, expected [{expected}]")
+
+
+def check_mask(name: str, mask: Tensor | None, /, **axes: int | None) -> None:
+    if mask is None:
+        return
+    # Code in the wild uses an integer 1 for "attend" as often as for "blocked", so neither is guessed.
+    if mask.dtype != torch.bool and not mask.is_floating_point():
+        raise TypeError(f"{name} has dtype {mask.dtype}, expected bool (True = blocked) or float (added to the scores)")
+    check_shape(name, mask, **axes)
 
 
 def check_positive(**sizes: int) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from .attention import MultiheadAttention
 from .cache import Cache
-from .checks import check_positive, check_shape
+from .checks import check_mask, check_positive, check_shape
 
 
 class TransformerDecoderLayer(nn.Module):
@@ -56,13 +56,19 @@ class TransformerDecoderLayer(nn.Module):
         """`all_tgt` and `all_src` are `tgt` and `src`, plus whatever positions a `cache` already holds."""
         check_shape("tgt", tgt, tgt=None, batch=None, width=self.self_attn.word_emb_dim)
         check_shape("memory", memory, src=None, batch=tgt.size(1), width=tgt.size(2))
+        all_tgt, all_src = (tgt.size(0), memory.size(0)) if cache is None else (None, None)
+        check_mask("tgt_mask", tgt_mask, query=tgt.size(0), key=all_tgt)
+        check_mask("memory_mask", memory_mask, query=tgt.size(0), key=all_src)
+        check_mask("tgt_key_padding_mask", tgt_key_padding_mask, batch=tgt.size(1), key=all_tgt)
+        check_mask("memory_key_padding_mask", memory_key_padding_mask, batch=tgt.size(1), key=all_src)
+
         x = tgt
         attended = self.self_attn(x, x, x, tgt_key_padding_mask, tgt_mask, cache=cache)
         x = self.norm1(x + self.dropout1(attended))
         attended = self.multihead_attn(x, memory, memory, memory_key_padding_mask, memory_mask, cache=cache)
         x = self.norm2(x + self.dropout2(attended))
         x = self.norm3(x + self.dropout3(self.linear2(self.dropout(self.activation(self.linear1(x))))))
-        return x
+        return x  # noqa: RET504 (one line for each equation)
 
 
 class TransformerDecoder(nn.Module):

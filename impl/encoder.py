@@ -11,7 +11,7 @@ from jaxtyping import Float, Shaped
 from torch import Tensor, nn
 
 from .attention import MultiheadAttention
-from .checks import check_positive, check_shape
+from .checks import check_mask, check_positive, check_shape
 
 
 class TransformerEncoderLayer(nn.Module):
@@ -43,10 +43,13 @@ class TransformerEncoderLayer(nn.Module):
         src_key_padding_mask: Shaped[Tensor, "batch src"] | None = None,
     ) -> Float[Tensor, "src batch width"]:
         check_shape("src", src, src=None, batch=None, width=self.self_attn.word_emb_dim)
+        check_mask("src_mask", src_mask, query=src.size(0), key=src.size(0))
+        check_mask("src_key_padding_mask", src_key_padding_mask, batch=src.size(1), key=src.size(0))
+
         x = src
         x = self.norm1(x + self.dropout1(self.self_attn(x, x, x, src_key_padding_mask, src_mask)))
         x = self.norm2(x + self.dropout2(self.linear2(self.dropout(self.activation(self.linear1(x))))))
-        return x
+        return x  # noqa: RET504 (one line for each equation)
 
 
 class TransformerEncoder(nn.Module):

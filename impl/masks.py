@@ -6,7 +6,7 @@ import torch
 from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
-from .checks import check_shape
+from .checks import check_mask
 from .dictionary import PAD
 
 Masking = Literal["none", "padding", "triangular"]
@@ -41,21 +41,18 @@ def merge_masks(
     k: Float[Tensor, "batch heads key head_dim"],
 ) -> Float[Tensor, "#batch 1 #query key"] | None:
     """Both masks as one term to add to the scores of `q` against `k`, the same for every head."""
+    check_mask("key_padding_mask", key_padding_mask, batch=k.size(0), key=k.size(2))
+    check_mask("attn_mask", attn_mask, query=q.size(2), key=k.size(2))
     mask = None
     if key_padding_mask is not None:
-        check_shape("key_padding_mask", key_padding_mask, batch=k.size(0), key=k.size(2))
-        mask = _additive("key_padding_mask", key_padding_mask, q.dtype)[:, None, None, :]
+        mask = _additive(key_padding_mask, q.dtype)[:, None, None, :]
     if attn_mask is not None:
-        check_shape("attn_mask", attn_mask, query=q.size(2), key=k.size(2))
-        pairs = _additive("attn_mask", attn_mask, q.dtype)[None, None, :, :]
+        pairs = _additive(attn_mask, q.dtype)[None, None, :, :]
         mask = pairs if mask is None else mask + pairs
     return mask
 
 
-def _additive(name: str, mask: Tensor, dtype: torch.dtype) -> Tensor:
-    if mask.dtype == torch.bool:
-        return torch.zeros_like(mask, dtype=dtype).masked_fill(mask, -torch.inf)  # exp(-inf) = 0 after the softmax
+def _additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
     if mask.is_floating_point():
         return mask.to(dtype)
-    # Code in the wild uses 1 for "attend" as often as for "blocked", so neither is guessed.
-    raise TypeError(f"{name} has dtype {mask.dtype}, expected bool (True = blocked) or float (added to the scores)")
+    return torch.zeros_like(mask, dtype=dtype).masked_fill(mask, -torch.inf)  # exp(-inf) = 0 after the softmax

@@ -16,7 +16,7 @@ def demo_model() -> Transformer:
 
 
 def train_demo(
-    seed: int = 0, masking: Masking = "none", *, model: Transformer | None = None, steps: int = 60
+    seed: int = 0, masking: Masking = "none", *, model: Transformer | None = None, steps: int = 100
 ) -> Transformer:
     """Train `model`, or a new `demo_model()`, and return it in eval mode. Infer with the same `masking`."""
     with torch.random.fork_rng():  # the caller's random numbers go on as if nothing had happened
