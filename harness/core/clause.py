@@ -32,6 +32,7 @@ class Need(Enum):
     WEIGHTS = "attention weights on request"
     SINUSOID = "a sinusoidal table"
     EACH_POSITION = "an output at every position"
+    FLOAT64 = "arithmetic that stays in float64"
     CONTRACT = "a declared contract, such as a dropout rate or mask types"
 
 
@@ -44,6 +45,7 @@ class Clause:
     kinds: tuple[str, ...]
     needs: frozenset[Need]
     note: str | None
+    slow: bool
     function: Callable[..., None]
 
 
@@ -58,19 +60,21 @@ def clause(
     kinds: tuple[str, ...] = (),
     needs: Iterable[Need] = (),
     note: str | None = None,
+    slow: bool = False,
 ) -> Callable[[Function], Function]:
     """Attach metadata to a test. The first paragraph of its docstring is the statement.
 
     A clause with `kinds` takes `(subject, case)`. One without takes `impl`, the tutorial's package or a stand-in.
     `claims` are numbers of the tutorial's claims. `note` names the cause to report, as a note rather than a fault,
-    when a module that never promised this behaviour fails the clause.
+    when a module that never promised this behaviour fails the clause. A `slow` clause runs on one fixed case.
     """
 
     def attach(function: Function) -> Function:
         statement = " ".join(inspect.cleandoc(function.__doc__ or "").split("\n\n")[0].split())
         if not statement:
             raise ValueError(f"clause {id} needs a docstring that states it")
-        vars(function)["clause"] = Clause(id, statement, source, tuple(claims), kinds, frozenset(needs), note, function)
+        record = Clause(id, statement, source, tuple(claims), kinds, frozenset(needs), note, slow, function)
+        vars(function)["clause"] = record
         return function
 
     return attach

@@ -1,0 +1,147 @@
+"""Attention: softmax(Q K^T / sqrt(head width)) V in each head, between four projections."""
+
+import torch
+
+from transformer_spec.core.case import SITES
+from transformer_spec.core.clause import ATTENTION, BLOCKS, POSITIONAL, Need, clause
+from transformer_spec.spec.chosen import identity_weights, qkv, the_attention
+
+
+@clause(
+    "shape.output-is-shaped-like-the-query",
+    source="tutorial §1.1-1.4",
+    kinds=BLOCKS + POSITIONAL,
+    claims=[5, 7, 30, 31, 50, 60, 73, 102],
+)
+def test_the_output_has_one_row_per_query(subject, case):
+    """The output has the batch, length and width of the query, however long the keys are."""
+    width = subject.slots["attention.v.weight"].shape[0] if narrow(subject) else case.x.shape[-1]
+    assert subject(case).shape == (*case.x.shape[:2], width)
+
+
+def narrow(subject):
+    """A single head with no output projection returns its own width."""
+    return "attention.v.weight" in subject.slots and "attention.out.weight" not in subject.slots
+
+
+@clause(
+    "attention.formula",
+    source="tutorial §1.1; Vaswani et al. §3.2",
+    kinds=ATTENTION,
+    needs=[Need.BARE],
+    claims=[8, 10, 11, 14, 17, 19, 20, 21, 24, 25, 33],
+)
+def test_attention_is_the_published_formula(subject, case):
+    """Q, K and V are projected and cut into heads; each head takes softmax(Q K^T / sqrt(d)) V; one Linear joins them."""
+    form, weights = the_attention(subject), subject.weights()
+
+    def linear(name, x):
+        return x @ weights[f"attention.{name}.weight"].T + weights.get(f"attention.{name}.bias", 0)
+
+    projected = (linear(name, x).chunk(form.heads, -1) for name, x in zip("qkv", qkv(subject, case), strict=True))
+    mask = form.mask(case.bias(form.site))[:, 0]
+    heads = [(q @ k.mT / q.shape[-1] ** 0.5 + mask).softmax(-1) @ v for q, k, v in zip(*projected, strict=True)]
+    subject.assert_same(subject(case), subject.scored(linear("out", torch.cat(heads, -1)), case))
+
+
+@clause(
+    "attention.scale", source="tutorial §1.1; Vaswani et al. §3.2.1", kinds=ATTENTION, needs=[Need.BARE], claims=[10]
+)
+def test_scores_are_divided_by_the_root_of_the_head_width(subject, case):
+    """When all features of a word are equal, q k scores sqrt(d) q k, with d the width of one head."""
+    form = the_attention(subject)
+    case = case.unmasked().map_inputs(lambda x: x[..., :1].expand_as(x) / 2)
+    q, k, v = (x[..., :1] for x in qkv(subject, case))
+    root = (case.x.shape[-1] / form.heads) ** 0.5
+    expected = (root * q @ k.mT + form.mask(case.bias(form.site))[:, 0]).softmax(-1) @ v
+    with subject.loaded(identity_weights(subject)):
+        subject.assert_same(subject(case), expected.expand_as(case.x))
+
+
+@clause(
+    "attention.heads-are-contiguous-slices",
+    source="tutorial §1.1",
+    kinds=ATTENTION,
+    needs=[Need.BARE],
+    claims=[16, 17, 20, 24, 25],
+)
+def test_a_head_sees_only_its_own_slice(subject, case):
+    """With identity projections, changing the last head's slice of the features changes that slice alone."""
+    start = case.x.shape[-1] - case.x.shape[-1] // the_attention(subject).heads
+    changed = case.map_inputs(lambda x: torch.cat([x[..., :start], x[..., start:] + case.noise(x)[..., start:]], -1))
+    with subject.loaded(identity_weights(subject)):
+        before, after = subject(case), subject(changed)
+    subject.assert_same(after[..., :start], before[..., :start])
+    subject.assert_differs(after[..., start:], before[..., start:])
+
+
+@clause(
+    "attention.weights-sum-to-one",
+    source="tutorial §1.1, §3",
+    kinds=ATTENTION,
+    needs=[Need.BARE],
+    claims=[11, 13, 21, 146],
+)
+def test_each_query_takes_a_weighted_average_of_the_values(subject, case):
+    """If all keys carry the same value, every query returns that value, under any mask."""
+    stream = next(iter(subject.design.stages[0].inputs[2]))
+    values = case.inputs[stream].clone()
+    values[..., 0] = 1.0  # the other features still vary, so the scores do
+    first_feature = torch.zeros_like(subject.weights()["attention.v.weight"])
+    first_feature[:, 0] = 1.0
+    with subject.loaded(identity_weights(subject, "v", "out") | {"attention.v.weight": first_feature}):
+        output = subject(case.with_inputs(**{stream: values}))
+    subject.assert_same(output, subject.scored(torch.ones_like(output), case))
+
+
+@clause(
+    "attention.keys-are-a-set",
+    source="tutorial §1.1",
+    kinds=ATTENTION,
+    needs=[Need.MEMORY, Need.UNORDERED],
+    claims=[12, 90],
+)
+def test_the_order_of_the_keys_is_irrelevant(subject, case):
+    """Reordering the keys together with their values changes nothing."""
+    case = case.unmasked()
+    rolled = {stream: tensor.roll(1, 1) for stream, tensor in case.inputs.items() if stream != "x"}
+    subject.assert_same(subject(case.with_inputs(**rolled)), subject(case))
+
+
+@clause(
+    "attention.queries-are-answered-alone", source="tutorial §1.1", kinds=ATTENTION, needs=[Need.MEMORY], claims=[12]
+)
+def test_a_query_does_not_depend_on_the_others(subject, case):
+    """Changing the first query leaves the answers to all other queries as they were."""
+    first = (torch.arange(case.sizes.length) == 0).expand(case.sizes.batch, -1)
+    subject.assert_same(subject(case.redrawn("x", first))[:, 1:], subject(case)[:, 1:])
+
+
+@clause(
+    "attention.self-attention-is-no-special-case",
+    source="tutorial §1.1",
+    kinds=ATTENTION,
+    needs=[Need.MEMORY, Need.BARE],
+    claims=[15],
+)
+def test_one_tensor_may_be_query_key_and_value(subject, case):
+    """Passing one tensor as query, key and value equals passing three copies of it."""
+    same = case.unmasked().with_inputs(**dict.fromkeys(case.inputs, case.x))
+    subject.assert_same(subject(same), subject(same.map_inputs(torch.clone)))
+
+
+@clause(
+    "attention.weights-on-request",
+    source="tutorial §1.1",
+    kinds=ATTENTION,
+    needs=[Need.WEIGHTS, Need.BARE],
+    claims=[12, 20],
+)
+def test_the_returned_weights_are_the_ones_used(subject, case):
+    """The weights are [batch, head, query, key], and applying them to the values gives the output."""
+    form = the_attention(subject)
+    with subject.loaded(identity_weights(subject, "v", "out")):
+        weights, output = subject.attention_weights(case), subject(case)
+    assert weights.shape == (case.sizes.batch, form.heads, *map(case.sizes.of, SITES[form.site]))
+    values = qkv(subject, case)[2].chunk(form.heads, -1)
+    subject.assert_same(output, torch.cat([weights[:, head] @ v for head, v in enumerate(values)], -1))

@@ -1,0 +1,57 @@
+"""Positional encoding: each word gets sines and cosines of its place in the sentence."""
+
+import torch
+
+from transformer_spec.core.case import Sizes
+from transformer_spec.core.clause import POSITIONAL, Need, clause
+
+
+def added(subject, case):
+    return subject(case.with_inputs(x=torch.zeros_like(case.x))).cpu()
+
+
+def assert_near(table, expected):
+    """A table computed in float32 is off by up to one rounding of its angle, which grows with the position."""
+    allowed = 2 * 2**-23 * (torch.arange(table.shape[-2])[:, None] + 3)
+    assert ((table - expected).abs() <= allowed).all(), f"the table is off by {(table - expected).abs().max():.2g}"
+
+
+@clause(
+    "positions.formula",
+    source="tutorial §1.4; Vaswani et al. §3.5",
+    kinds=POSITIONAL,
+    needs=[Need.SINUSOID],
+    claims=[94, 95, 97],
+)
+def test_the_table_is_sines_and_cosines(subject, case):
+    """PE(p, 2i) = sin(p / 10000^(2i/d)) and PE(p, 2i+1) = cos(p / 10000^(2i/d)), at odd widths too."""
+    assert_near(added(subject, case), subject.table(*case.x.shape[1:]))
+
+
+@clause("positions.follow-the-word", source="tutorial §1.4", kinds=POSITIONAL, slow=True)
+def test_the_encoding_depends_on_the_place_and_not_on_the_row(subject, case):
+    """Every row of a batch gets the same encoding, and each place in the sentence gets its own."""
+    table = added(subject, case)
+    subject.assert_same(table, table[:1].expand_as(table))
+    assert len(table[0].unique(dim=0)) == case.sizes.length, "two places get the same encoding"
+
+
+@clause("positions.are-added-to-the-input", source="tutorial §1.4", kinds=POSITIONAL, claims=[97, 103])
+def test_the_input_passes_unchanged(subject, case):
+    """The output is the input plus a table that does not depend on it."""
+    subject.assert_same(subject(case).cpu(), case.x.cpu() + added(subject, case))
+
+
+@clause(
+    "positions.carry-distance",
+    source="tutorial §1.4",
+    kinds=POSITIONAL,
+    needs=[Need.SINUSOID, Need.CONTRACT],
+    claims=[93],
+)
+def test_the_product_of_two_encodings_depends_on_their_distance(subject, case):
+    """PE(p) . PE(p + k) is the same for every p, over the complete sine and cosine pairs."""
+    table = added(subject, subject.case(sizes=Sizes(1, 100, 1)))[0, :, : case.x.shape[-1] // 2 * 2]
+    distance = case.sizes.length
+    products = (table[:-distance] * table[distance:]).sum(-1)
+    assert (products - products[0]).abs().max() < 1e-3, "the product changes with the position"
