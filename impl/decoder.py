@@ -62,7 +62,7 @@ class TransformerDecoderLayer(nn.Module):
         check_mask("tgt_key_padding_mask", tgt_key_padding_mask, batch=tgt.size(1), key=all_tgt)
         check_mask("memory_key_padding_mask", memory_key_padding_mask, batch=tgt.size(1), key=all_src)
 
-        x = tgt
+        x: Tensor = tgt
         attended = self.self_attn(x, x, x, tgt_key_padding_mask, tgt_mask, cache=cache)
         x = self.norm1(x + self.dropout1(attended))
         attended = self.multihead_attn(x, memory, memory, memory_key_padding_mask, memory_mask, cache=cache)

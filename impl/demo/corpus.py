@@ -1,0 +1,80 @@
+"""Read a file of sentence pairs: UTF-8, tab-separated or .csv, source then target."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from .errors import InputError
+from .text import clean
+
+MAX_BYTES = 100 * 10**6
+# A spreadsheet saves `"Hi," I said.` as `"""Hi,"" I said."`. No sentence looks like that.
+_SPREADSHEET_QUOTED = re.compile(r'"(?:[^"]*"")+[^"]*"')
+
+
+class Pair(NamedTuple):
+    line: int
+    source: str
+    target: str
+
+
+def read_pairs(path: Path, *, header: bool = False, swap: bool = False) -> list[Pair]:
+    with path.open("rb") as file:
+        data = file.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise InputError(f"{path} is over the limit of {MAX_BYTES // 10**6} MB")
+    lines = io.StringIO(decode(data, path), newline=None)
+    is_csv = path.suffix.lower() == ".csv"
+    pairs = []
+    for line, fields in _csv_rows(lines, path) if is_csv else _tsv_rows(lines):
+        if not any(map(clean, fields)):
+            continue
+        if header:
+            header = False
+            continue
+        source, target = map(clean, [*fields, ""][:2])
+        if not (source and target):
+            raise InputError(
+                f"{path}, line {line}: no {'target' if source else 'source'};"
+                f" expected a source, a {'comma' if is_csv else 'tab'} and a target"
+            )
+        pairs.append(Pair(line, target, source) if swap else Pair(line, source, target))
+    if not pairs:
+        raise InputError(f"{path} is empty; expected one sentence pair on each line")
+    return pairs
+
+
+def decode(data: bytes, name: object, first_line: int = 1) -> str:
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = first_line + error.object.count(b"\n", 0, error.start)
+        raise InputError(f"{name}, line {line}: not UTF-8; save it with the UTF-8 encoding") from None
+
+
+def _tsv_rows(lines: io.StringIO) -> Iterator[tuple[int, list[str]]]:
+    """Quotes are part of the sentence."""
+    for line, text in enumerate(lines, start=1):
+        fields = text.rstrip("\n").split("\t")
+        yield line, [f[1:-1].replace('""', '"') if _SPREADSHEET_QUOTED.fullmatch(f) else f for f in fields]
+
+
+def _csv_rows(lines: io.StringIO, path: Path) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader((text.rstrip() + "\n" for text in lines), skipinitialspace=True, strict=True)
+    line, columns = 1, 0
+    try:
+        for fields in reader:
+            if any(fields):
+                columns = columns or len(fields)
+            if any(fields[max(columns, 2) :]):  # most likely a sentence cut at its own comma
+                raise csv.Error(f"{len(fields)} columns where the first row has {columns}")
+            yield line, fields
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(
+            f"{path}, line {line}: {error}; in CSV, put a sentence that has commas or quotes"
+            " inside double quotes, and double its own quotes"
+        ) from None
