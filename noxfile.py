@@ -1,0 +1,136 @@
+"""The project's tasks. `nox -l` lists them; docs/testing.md explains them."""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import nox
+
+ROOT = Path(__file__).parent
+SHARED = ROOT / ".nox" / "shared"
+TORCH = "torch==2.13.0"
+ONE_THREAD = {"OMP_NUM_THREADS": "1"}  # the tensors are tiny, and workers would fight over the cores
+
+nox.options.sessions = ["gate"]
+nox.options.default_venv_backend = "none"  # nox would install torch once for each session
+
+
+def program(environment, name):
+    return environment / ("Scripts" if os.name == "nt" else "bin") / name
+
+
+def install(session, name, *requirements):
+    """Into the shared environment, unless the same was installed there under the same pyproject.toml."""
+    stamp, wanted = SHARED / f"{name}.stamp", repr((requirements, (ROOT / "pyproject.toml").read_bytes()))
+    if stamp.exists() and stamp.read_text(encoding="utf-8") == wanted:
+        return
+    if not program(SHARED, "python").exists():
+        session.run(sys.executable, "-m", "venv", "--clear", SHARED)
+    session.run(program(SHARED, "python"), "-m", "pip", "install", "--quiet", TORCH, *requirements)
+    stamp.write_text(wanted, encoding="utf-8")
+
+
+def python(session, *arguments, needs=None, env=ONE_THREAD):
+    """Run the shared environment's Python, with tests/ importable and the package that it `needs` installed."""
+    install(session, "project", "--editable", f"{ROOT}[dev]")
+    if needs:
+        install(session, needs, needs)
+    path = os.pathsep.join([str(program(SHARED, "python").parent), os.environ["PATH"]])
+    session.run(program(SHARED, "python"), *arguments, env={"PATH": path, "PYTHONPATH": str(ROOT / "tests"), **env})
+
+
+@nox.session
+def conformance(session):
+    """Compare with torch.nn and the goldens, and show the translations of a newly trained model."""
+    python(session, "-m", "pytest", "conformance", "-rfEP", *session.posargs)
+
+
+@nox.session
+def spec(session):
+    """Run the specification and print it, clause by clause."""
+    python(session, "-m", "pytest", "spec", "-v", *session.posargs)
+
+
+@nox.session
+def coverage(session):
+    """Branch coverage of the model code by spec/ and conformance/, also as HTML and XML."""
+    python(session, "-m", "tools.gate", "--coverage")
+
+
+@nox.session
+def gate(session):
+    """Everything that must hold before and after a change."""
+    python(session, "-m", "tools.gate")
+
+
+@nox.session
+def golden(session):
+    """Retrain, rewrite golden/ and print what changed."""
+    python(session, "-m", "tools.goldens")
+
+
+@nox.session
+def docs(session):
+    """Regenerate docs/specification.md from the clauses."""
+    python(session, "-m", "tools.specification")
+
+
+@nox.session
+def faults(session):
+    """Which clause catches each fault of the catalogue."""
+    python(session, "-m", "catalogue", *session.posargs)
+
+
+@nox.session
+def mutants(session):
+    """Mutate the model code in a temporary copy, and count what the clauses kill."""
+    python(session, "tests/mutants.py", *session.posargs, needs="cosmic-ray")
+
+
+@nox.session
+def bench(session):
+    """Run the benchmarks, or those named after `--`."""
+    scripts = {path.stem: path for path in sorted((ROOT / "benchmarks").glob("*.py"))}
+    if unknown := set(session.posargs) - set(scripts):
+        session.error(f"no benchmark is called {sorted(unknown)}; choose from {list(scripts)}")
+    for name in session.posargs or scripts:
+        python(session, scripts[name], env={})
+
+
+@nox.session
+def ecosystem(session):
+    """Check the modules of Hugging Face transformers."""
+    python(session, "-m", "pytest", "tests/ecosystem", *session.posargs, needs="transformers")
+
+
+@nox.session
+def page(session):
+    """Test the HTML report in the chromium on PATH."""
+    python(session, "-m", "pytest", "tests/page", *session.posargs, needs="playwright")
+
+
+@nox.session(venv_backend="venv")
+def torch(session):
+    """Run spec/ and conformance/ on another torch: nox -s torch --force-python 3.13 -- 2.9.1"""
+    if len(session.posargs) != 1:
+        session.error("name one torch version, as in: nox -s torch -- 2.9.1")
+    session.install(f"torch=={session.posargs[0]}", "--editable", ".")
+    session.run("pytest", "spec", "conformance", env=ONE_THREAD)
+
+
+@nox.session(venv_backend="venv")
+def package(session):
+    """Install a built wheel, then the last commit by its git URL, and use each outside the checkout."""
+    session.install(TORCH, "build")
+    with tempfile.TemporaryDirectory() as outside, session.chdir(outside):
+        session.run("python", "-m", "build", "--outdir", ".", ROOT, silent=True)
+        for source in (str(next(Path(outside).glob("*.whl"))), f"git+{ROOT.as_uri()}"):
+            session.install(source)
+            printed = session.run("transformer-demo", "demo", env={"PYTHONUTF8": "1", **ONE_THREAD}, silent=True)
+            for translation in ("我 是 钢铁 侠", "我 爱 你 三 千 遍"):
+                if str(["<bos>", *translation.split(), "<eos>"]) not in printed:
+                    session.error(f"installed from {source}, the demo does not print {translation}:\n{printed}")
+            shipped = "transformer_spec.spec", "transformer_spec.conformance"
+            session.run("pytest", "--quiet", "--pyargs", *shipped, env=ONE_THREAD)
+            session.run("pip", "uninstall", "--yes", "--quiet", "transformer-spec")
