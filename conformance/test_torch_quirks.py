@@ -1,6 +1,6 @@
 """Where torch.nn departs from itself on the CPU, and so why the oracle is pinned to one path.
 
-None of our model's code runs here. A failure means that torch changed.
+They take `impl` as every clause does, but none of its code runs. A failure means that torch changed.
 """
 
 from contextlib import contextmanager
@@ -61,7 +61,7 @@ def about_torch():
 
 @clause("quirk.paths-agree-on-ordinary-masks", source="torch.nn.TransformerEncoderLayer")
 @about_torch()
-def test_the_fast_path_is_usually_right():
+def test_the_fast_path_is_usually_right(impl):
     """With boolean masks that leave each query a key, torch's fast path equals its plain one."""
     layer = encoder().layers[0]
     assert same(*fast_and_pinned(lambda: layer(X, CAUSAL, RIGHT_PADDING)))
@@ -69,7 +69,7 @@ def test_the_fast_path_is_usually_right():
 
 @clause("quirk.float32-mask-misleads-float64", source="torch.nn.Transformer.generate_square_subsequent_mask")
 @about_torch()
-def test_a_float32_mask_on_a_float64_model():
+def test_a_float32_mask_on_a_float64_model(impl):
     """The default kernel silently misreads a float32 mask on a float64 model; the pinned path reads it correctly."""
     module, mask = attention(), nn.Transformer.generate_square_subsequent_mask(LENGTH)
     right = module(X, X, X, attn_mask=CAUSAL)[0]
@@ -80,7 +80,7 @@ def test_a_float32_mask_on_a_float64_model():
 
 @clause("quirk.fast-path-blocks-any-float", source="torch.nn.TransformerEncoderLayer")
 @about_torch()
-def test_a_finite_float_mask_on_the_fast_path():
+def test_a_finite_float_mask_on_the_fast_path(impl):
     """The encoder layer's fast path takes every non-zero entry of a float mask as blocked, instead of adding it."""
     layer = encoder().layers[0]
     fast, pinned = fast_and_pinned(lambda: layer(X, -CAUSAL.double()))
@@ -90,7 +90,7 @@ def test_a_finite_float_mask_on_the_fast_path():
 
 @clause("quirk.fast-path-ignores-tanh-gelu", source="torch.nn.TransformerEncoderLayer")
 @about_torch()
-def test_approximate_gelu_on_the_fast_path():
+def test_approximate_gelu_on_the_fast_path(impl):
     """Given nn.GELU("tanh"), the encoder layer's fast path computes the exact GELU."""
     layer, exact = (encoder(activation=activation).layers[0] for activation in (nn.GELU("tanh"), "gelu"))
     fast, pinned = fast_and_pinned(lambda: layer(X))
@@ -100,7 +100,7 @@ def test_approximate_gelu_on_the_fast_path():
 
 @clause("quirk.decoder-forgets-a-module-activation", source="torch.nn.TransformerDecoder")
 @about_torch()
-def test_an_activation_module_in_a_decoder_stack():
+def test_an_activation_module_in_a_decoder_stack(impl):
     """A decoder stack runs ReLU when its layer was given an activation as a module; a function survives."""
 
     def output(activation):
@@ -113,7 +113,7 @@ def test_an_activation_module_in_a_decoder_stack():
 
 @clause("quirk.fast-path-zeroes-padding", source="torch.nn.TransformerEncoder")
 @about_torch()
-def test_padded_positions_on_the_nested_path():
+def test_padded_positions_on_the_nested_path(impl):
     """The encoder's fast path returns zeros at right-padded positions, which its plain path computes like any other."""
     stack = encoder()
     fast, pinned = fast_and_pinned(lambda: stack(X, src_key_padding_mask=RIGHT_PADDING))
@@ -124,7 +124,7 @@ def test_padded_positions_on_the_nested_path():
 
 @clause("quirk.empty-row-depends-on-need-weights", source="torch.nn.MultiheadAttention")
 @about_torch()
-def test_a_fully_masked_row():
+def test_a_fully_masked_row(impl):
     """A query with no key to see gives NaN when weights are requested, and the output bias when they are not."""
     module, everything = attention(), torch.ones(2, LENGTH, dtype=torch.bool)
     assert module(X, X, X, everything, need_weights=True)[0].isnan().all()
@@ -133,7 +133,7 @@ def test_a_fully_masked_row():
 
 @clause("quirk.fast-path-spreads-nan", source="torch.nn.TransformerEncoder")
 @about_torch()
-def test_left_padding_under_a_causal_mask():
+def test_left_padding_under_a_causal_mask(impl):
     """With left padding and a causal mask, the encoder's fast path gives NaN at real positions; the plain one not."""
     stack, padding = encoder(), RIGHT_PADDING.flip(1)
     fast, pinned = fast_and_pinned(lambda: stack(X, CAUSAL, padding))
@@ -143,7 +143,7 @@ def test_left_padding_under_a_causal_mask():
 
 @clause("quirk.is-causal-alone-masks-nothing", source="torch.nn.MultiheadAttention")
 @about_torch()
-def test_is_causal_without_a_mask():
+def test_is_causal_without_a_mask(impl):
     """`is_causal=True` without a mask raises on the plain path, and is silently ignored on the fast one."""
     module = attention()
     with pytest.raises(RuntimeError, match="attn_mask"):
@@ -154,7 +154,7 @@ def test_is_causal_without_a_mask():
 
 @clause("quirk.is-causal-overrides-the-mask", source="torch.nn.MultiheadAttention")
 @about_torch()
-def test_is_causal_with_another_mask():
+def test_is_causal_with_another_mask(impl):
     """With `is_causal=True` and a mask that is not causal, `need_weights` decides which of the two is obeyed."""
     module, other = attention(), additive(CAUSAL.T)
     hinted = {"attn_mask": other, "is_causal": True}

@@ -95,7 +95,7 @@ def test_a_quirk_that_is_gone_is_blamed_on_torch(monkeypatch):
     monkeypatch.setattr(torch.backends.mha, "get_fastpath_enabled", lambda: False)
     monkeypatch.setattr(torch.backends.mha, "set_fastpath_enabled", lambda enabled: None)
     with pytest.raises(AssertionError, match="torch changed, not this project"):
-        quirks.test_a_finite_float_mask_on_the_fast_path()
+        quirks.test_a_finite_float_mask_on_the_fast_path(impl)
 
 
 def test_the_writer_prints_what_changed(folder, monkeypatch, capsys):
