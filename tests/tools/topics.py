@@ -1,6 +1,32 @@
 """A clause's topic is the part of its id before the dot."""
 
-TITLES = {}
+TITLES = {
+    "shape": "Shapes",
+    "attention": "Attention",
+    "mask": "Masks",
+    "layer": "Layers and stacks",
+    "norm": "Layers and stacks",
+    "decoder": "Layers and stacks",
+    "positions": "Positions",
+    "dropout": "Dropout",
+    "call": "Calls, parameters and gradients",
+    "parameters": "Calls, parameters and gradients",
+    "gradient": "Calls, parameters and gradients",
+    "model": "Whole models",
+    "names": "The tutorial's interface",
+    "head": "The tutorial's model",
+    "data": "The tutorial's data",
+    "training": "The tutorial's training",
+    "greedy": "The tutorial's inference",
+    "errors": "Bad input",
+    "translator": "The translator",
+    "loss": "The translator's loss",
+    "cache": "Cached decoding",
+    "decoding": "Cached decoding",
+    "torch": "Equality with torch.nn",
+    "golden": "Goldens",
+    "quirk": "Where torch departs from itself",
+}
 
 
 def by_topic(clauses):

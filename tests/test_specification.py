@@ -1,0 +1,49 @@
+"""The clauses, the tutorial's claims and the pages about them stay in step."""
+
+import re
+from collections import Counter
+
+from tools.specification import CLAIMS, PAGE, all_clauses, clause_files, errata, homes, render
+
+NUMBERS = list(range(1, 159))
+
+
+def test_every_test_in_spec_and_conformance_is_a_clause():
+    tests = {
+        f"{module.__name__}.{name}": value
+        for module in clause_files()
+        for name, value in vars(module).items()
+        if name.startswith(("test", "Test"))
+    }
+    assert tests
+    assert [name for name, test in tests.items() if not hasattr(test, "clause")] == []
+
+
+def test_every_clause_has_an_id_of_its_own_and_a_source():
+    clauses = all_clauses()
+    assert [id for id, count in Counter(clause.id for clause in clauses).items() if count > 1] == []
+    assert [clause.id for clause in clauses if not re.fullmatch(r"[a-z0-9-]+\.[a-z0-9.-]+", clause.id)] == []
+    assert [clause.id for clause in clauses if not clause.source.strip()] == []
+
+
+def test_the_list_has_every_claim_once():
+    assert CLAIMS["version"] == 1
+    assert [int(number) for claims in CLAIMS["sections"].values() for number in claims] == NUMBERS
+
+
+def test_every_claim_is_in_a_clause_or_an_erratum_or_is_not_checkable():
+    found = homes(all_clauses())
+    assert [number for number in NUMBERS if number not in found] == []
+    assert [number for number in found if number not in NUMBERS] == []
+    assert [number for number in CLAIMS["not_checkable"] if len(found[int(number)]) > 1] == []
+
+
+def test_every_erratum_cites_clauses_that_exist():
+    ids = {clause.id for clause in all_clauses()}
+    assert list(errata()) == [f"E{number}" for number in range(1, 21)]
+    assert [name for name, (_, cited) in errata().items() if not (cited and set(cited) <= ids)] == []
+
+
+def test_the_published_specification_is_up_to_date():
+    fresh = PAGE.read_text(encoding="utf-8") == render(all_clauses())
+    assert fresh, "docs/specification.md is stale. Run `nox -s docs`, and check in the diff that no clause was lost."
