@@ -62,13 +62,13 @@ class TransformerDecoderLayer(nn.Module):
         check_mask("tgt_key_padding_mask", tgt_key_padding_mask, batch=tgt.size(1), key=all_tgt)
         check_mask("memory_key_padding_mask", memory_key_padding_mask, batch=tgt.size(1), key=all_src)
 
-        x: Tensor = tgt
+        x = tgt
         attended = self.self_attn(x, x, x, tgt_key_padding_mask, tgt_mask, cache=cache)
         x = self.norm1(x + self.dropout1(attended))
         attended = self.multihead_attn(x, memory, memory, memory_key_padding_mask, memory_mask, cache=cache)
         x = self.norm2(x + self.dropout2(attended))
-        x = self.norm3(x + self.dropout3(self.linear2(self.dropout(self.activation(self.linear1(x))))))
-        return x  # noqa: RET504 (one line for each equation)
+        output: Tensor = self.norm3(x + self.dropout3(self.linear2(self.dropout(self.activation(self.linear1(x))))))
+        return output
 
 
 class TransformerDecoder(nn.Module):

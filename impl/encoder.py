@@ -46,10 +46,10 @@ class TransformerEncoderLayer(nn.Module):
         check_mask("src_mask", src_mask, query=src.size(0), key=src.size(0))
         check_mask("src_key_padding_mask", src_key_padding_mask, batch=src.size(1), key=src.size(0))
 
-        x: Tensor = src
+        x = src
         x = self.norm1(x + self.dropout1(self.self_attn(x, x, x, src_key_padding_mask, src_mask)))
-        x = self.norm2(x + self.dropout2(self.linear2(self.dropout(self.activation(self.linear1(x))))))
-        return x  # noqa: RET504 (one line for each equation)
+        output: Tensor = self.norm2(x + self.dropout2(self.linear2(self.dropout(self.activation(self.linear1(x))))))
+        return output
 
 
 class TransformerEncoder(nn.Module):

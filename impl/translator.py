@@ -4,6 +4,8 @@ The tutorial's head reads a target of one fixed length and scores one word. This
 position, so one pass learns a whole sentence of any length. A causal mask keeps each position from seeing its answer.
 """
 
+from collections.abc import Callable
+
 import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor, nn
@@ -90,7 +92,10 @@ class Translator(nn.Module):
 
 
 def translation_loss(
-    model: Translator, src: Int[Tensor, "batch src"], tgt: Int[Tensor, "batch tgt"], label_smoothing: float = 0.0
+    model: Callable[[Tensor, Tensor], Tensor],
+    src: Int[Tensor, "batch src"],
+    tgt: Int[Tensor, "batch tgt"],
+    label_smoothing: float = 0.0,
 ) -> Float[Tensor, ""]:
     """Teacher forcing: the mean of -log P(word | source, the true words before it) over the real words of `tgt`.
 

@@ -49,7 +49,8 @@ def read_pairs(path: Path, *, header: bool = False, swap: bool = False) -> list[
 
 def decode(data: bytes, name: object, first_line: int = 1) -> str:
     try:
-        return data.decode("utf-8-sig")
+        # UTF-16 text can be valid UTF-8 with a NUL beside each letter, so a NUL counts as a bad byte.
+        return data.replace(b"\0", b"\xff").decode("utf-8-sig")
     except UnicodeDecodeError as error:
         line = first_line + error.object.count(b"\n", 0, error.start)
         raise InputError(f"{name}, line {line}: not UTF-8; save it with the UTF-8 encoding") from None

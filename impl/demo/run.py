@@ -13,11 +13,11 @@ class Recipe:
     seed: int = 0
     steps: int = 4000
     width: int = 256
-    heads: int = 4
     layers: int = 2
-    dropout: float = 0.1
     vocabulary: int = 4000  # tokens on each side; a cap keeps the time of a step independent of the corpus
     max_length: int = 100  # tokens in a sentence, without markers
+    heads: int = 4
+    dropout: float = 0.1
     batch_tokens: int = 1200
     learning_rate: float = 1.5e-3
     weight_decay: float = 0.1
@@ -36,5 +36,6 @@ class Run:
 
 
 def new_model(recipe: Recipe, src_dict: Dictionary, tgt_dict: Dictionary) -> Translator:
-    width = recipe.width
-    return Translator(len(src_dict), len(tgt_dict), width, recipe.heads, recipe.layers, 2 * width, recipe.dropout)
+    sizes = len(src_dict), len(tgt_dict), recipe.width, recipe.heads, recipe.layers, 2 * recipe.width
+    # On short sentences in bfloat16, the backward pass of torch's CPU kernel costs as much as the rest of a step.
+    return Translator(*sizes, recipe.dropout, fused=False)
