@@ -5,7 +5,7 @@ import torch
 from transformer_spec.core.clause import BLOCKS, Need, clause
 from transformer_spec.core.compare import assert_same_distribution, worst
 from transformer_spec.core.oracle import twin
-from transformer_spec.spec.chosen import many_draws
+from transformer_spec.spec.chosen import many_draws, must_run
 
 NEEDS = [Need.TORCH, Need.CONTRACT]
 
@@ -24,10 +24,8 @@ def test_rounding_errors_are_of_torchs_size(subject, case):
         subject.module.to(dtype)
         reference.module.to(dtype)
         for measure, truth in zip(measures, truths, strict=True):
-            try:
+            with must_run(dtype):
                 ours = worst(measure(subject, rounded), truth)[1]
-            except RuntimeError as error:
-                raise AssertionError(f"{dtype} fails: {error}") from error
             allowed = 16 * max(worst(measure(reference, rounded), truth)[1], torch.finfo(dtype).eps)
             assert ours <= allowed, f"in {dtype} the error is {ours:.2g}; {allowed:.2g} is allowed"
 

@@ -1,8 +1,19 @@
 """Chosen weights and inputs that lay one part of the arithmetic bare."""
 
+from contextlib import contextmanager
+
 import torch
 
 from transformer_spec.core.case import Sizes
+
+
+@contextmanager
+def must_run(what):
+    """For clauses which state that a call is possible at all. There, torch's refusal is the failure itself."""
+    try:
+        yield
+    except RuntimeError as error:
+        raise AssertionError(f"{what} fails: {error}") from error
 
 
 def the_attention(subject):

@@ -4,7 +4,7 @@ import torch
 
 from transformer_spec.core.case import SITES
 from transformer_spec.core.clause import ATTENTION, BLOCKS, POSITIONAL, Need, clause
-from transformer_spec.spec.chosen import identity_weights, qkv, the_attention
+from transformer_spec.spec.chosen import identity_weights, must_run, qkv, the_attention
 
 
 @clause(
@@ -16,7 +16,9 @@ from transformer_spec.spec.chosen import identity_weights, qkv, the_attention
 def test_the_output_has_one_row_per_query(subject, case):
     """The output has the batch, length and width of the query, however long the keys are."""
     width = subject.slots["attention.v.weight"].shape[0] if narrow(subject) else case.x.shape[-1]
-    assert subject(case).shape == (*case.x.shape[:2], width)
+    with must_run(f"a call on inputs of shapes {[list(x.shape) for x in case.inputs.values()]}"):
+        shape, expected = list(subject(case).shape), [*case.x.shape[:2], width]
+    assert shape == expected, f"the output has shape {shape}, expected {expected}"
 
 
 def narrow(subject):
@@ -32,7 +34,7 @@ def narrow(subject):
     claims=[8, 10, 11, 14, 17, 19, 20, 21, 24, 25, 33],
 )
 def test_attention_is_the_published_formula(subject, case):
-    """Q, K and V are projected and cut into heads; each head takes softmax(Q K^T / sqrt(d)) V; one Linear joins them."""
+    """Q, K and V are projected and cut into heads; each takes softmax(Q K^T / sqrt(d)) V; one Linear joins them."""
     form, weights = the_attention(subject), subject.weights()
 
     def linear(name, x):

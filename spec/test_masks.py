@@ -4,7 +4,7 @@ import torch
 
 from transformer_spec.core.case import SITES, Case, additive, future
 from transformer_spec.core.clause import ATTENTION, BLOCKS, Need, clause
-from transformer_spec.spec.chosen import equal_scores, the_attention
+from transformer_spec.spec.chosen import equal_scores, must_run, the_attention
 
 
 def with_new_padding_values(case, times=1.0):
@@ -100,7 +100,9 @@ def test_the_two_masks_are_independent(subject, case):
 @clause("mask.float-equals-bool", source="tutorial §3.1, §3.2", kinds=BLOCKS, needs=[Need.CONTRACT], claims=[150, 154])
 def test_minus_infinity_means_true(subject, case):
     """A float mask of 0 and -inf does what the boolean mask of False and True does."""
-    subject.assert_same(subject(case.map_masks(additive)), subject(case))
+    with must_run("a call with float masks"):
+        output = subject(case.map_masks(additive))
+    subject.assert_same(output, subject(case))
 
 
 @clause("mask.floats-are-added", source="tutorial §1.1", kinds=ATTENTION, needs=[Need.CONTRACT], claims=[35])
@@ -182,8 +184,6 @@ def test_a_query_without_keys_returns_the_output_bias(subject, case):
 def test_masking_does_not_overflow(subject, case):
     """Masks work in float16, whose range ends at 65504."""
     subject.module.half()
-    try:
+    with must_run("float16"):
         output = subject(case.to(torch.float16))
-    except RuntimeError as error:
-        raise AssertionError(f"float16 fails: {error}") from error
     assert output.isfinite().all(), "the output is not finite"

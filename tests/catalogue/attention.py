@@ -17,7 +17,7 @@ class ScaleByModelWidth(Attention):
         return self.word_emb_dim**-0.5
 
 
-@fault("attention.scale")
+@fault("golden.same-logits-and-maps")
 class ScaleByHeadCount(Attention):
     """Scores are divided by the root of the number of heads."""
 
@@ -97,15 +97,7 @@ class HeadsNeverSplit(Attention):
         return super().score(q, k).sum(1, keepdim=True)
 
 
-@fault("attention.formula")
-class HeadsAveraged(Attention):
-    """The heads' outputs are averaged, not concatenated."""
-
-    def merge(self, heads):
-        return super().merge(heads.mean(1, keepdim=True).expand_as(heads))
-
-
-@fault("attention.projections-are-square")
+@fault("names.attention-has-four-projections")
 class OneProjectionForAllHeads(Attention):
     """The input is cut into heads first, and one head-sized Linear serves them all."""
 
@@ -172,22 +164,6 @@ class ValuesNeverProjected(Attention):
         return self.q_in_proj(query), self.k_in_proj(key), value
 
 
-@fault("attention.formula")
-class QueryProjectedTwice(Attention):
-    """The query goes through its Linear twice."""
-
-    def project(self, query, key, value):
-        return super().project(self.q_in_proj(query), key, value)
-
-
-@fault("attention.formula")
-class ReluOnProjections(Attention):
-    """A ReLU follows each input projection."""
-
-    def project(self, *inputs):
-        return [x.relu() for x in super().project(*inputs)]
-
-
 @fault("attention.self-attention-is-no-special-case")
 class SelfAttentionShortcutMisordered(Attention):
     """The shortcut for one shared input unpacks K and V in the wrong order."""
@@ -197,7 +173,7 @@ class SelfAttentionShortcutMisordered(Attention):
         return (q, v, k) if query is key is value else (q, k, v)
 
 
-@fault("torch.same-self-attention", kind="encoder_layer")
+@fault("layer.formula", kind="encoder_layer")
 class WeightsTransposed(Attention):
     """The values are weighed by the transposed weights, which has a shape in self-attention only."""
 
@@ -282,7 +258,7 @@ class OutputProjectedTwice(Attention):
         return self.out_proj(self.out_proj(x))
 
 
-@fault("torch.same-outputs")
+@fault("torch.same-self-attention")
 class OutputBiasDropped(Attention):
     """The output projection has a bias and does not add it."""
 

@@ -1,7 +1,7 @@
 """A correct model whose forward pass is cut into steps, so that a fault is one overridden step.
 
 It takes constructors and attribute names from `impl`'s public classes, and none of their arithmetic. Arguments that
-it does not accept go to `impl`'s own `forward`, which refuses them in its own words.
+it does not accept go to `impl`'s own `forward`, which refuses them in its own words. So does `fused=True`.
 """
 
 from functools import partial
@@ -45,8 +45,9 @@ class Attention(Part, impl.MultiheadAttention):
     axis = -1
 
     def forward(self, query, key, value, key_padding_mask=None, attn_mask=None, *, need_weights=False, cache=None):
-        if not self.accepts(query, key, value, key_padding_mask, attn_mask, cache):
-            return super().forward(query, key, value, key_padding_mask, attn_mask, cache=cache)
+        arguments = query, key, value, key_padding_mask, attn_mask
+        if self.fused or not self.accepts(*arguments, cache):
+            return super().forward(*arguments, need_weights=need_weights, cache=cache)
         q, k, v = self.split_all(*self.project(query, key, value))  # [batch, heads, length, head width]
         k, v = self.remember(k, v, cache)
         mask = self.mask(key_padding_mask, attn_mask, q.new_zeros(*q.shape[:3], k.size(2)))

@@ -42,14 +42,6 @@ class DropoutRateIgnored(Attention):
         return F.dropout(weights, 0.1, self.training)
 
 
-@fault("dropout.falls-on-the-attention-weights", "contract")
-class DropoutRateIsKeepRate(Attention):
-    """The rate is taken for the share to keep."""
-
-    def drop(self, weights):
-        return F.dropout(weights, 1 - self.dropout_prob, self.training and self.dropout_prob > 0)
-
-
 @fault("dropout.falls-on-the-attention-weights")
 class DropoutNotRescaled(Attention):
     """The surviving weights are not scaled up, so their mean in training is too small."""

@@ -103,15 +103,17 @@ def _adopting(mixed, stock, classes):
     return type(stock.__name__, (mixed,), {"__init__": __init__, "classes": classes, "__module__": mixed.__module__})
 
 
-def _entry(change, replaces=None, **fields):
+def _entry(change, replaces=None, value=False, **fields):
     name = re.sub("(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])|_", "-", change.__name__).lower()
     summary = " ".join(inspect.cleandoc(change.__doc__).split())
-    return Entry(name, summary, ((replaces, change),), **{"kind": getattr(change, "kind", None)} | fields)
+    changes = ((replaces, change() if value else change),)
+    return Entry(name, summary, changes, **{"kind": getattr(change, "kind", None)} | fields)
 
 
 def fault(clause, tag="intrinsic", **fields):
     """Make a fault of a subclass, or with `replaces="name"` of a function. Its docstring says what is wrong.
 
+    With `value=True` as well, the name takes what the function returns.
     `clause` must catch it. The tag is "contract" if the same behaviour could be another module's legitimate convention.
     """
     return functools.partial(_entry, clause=clause, tag=tag, **fields)

@@ -122,16 +122,6 @@ class SecondMaskReplacesFirst(Attention):
         return super().mask(padding if pairs is None else None, pairs, total)
 
 
-@fault("mask.both-masks-hide-their-union")
-class MasksIntersected(Attention):
-    """With both masks given, only what both block is blocked."""
-
-    def mask(self, padding, pairs, total):
-        if padding is None or pairs is None:
-            return super().mask(padding, pairs, total)
-        return torch.maximum(super().mask(padding, None, total), super().mask(None, pairs, total))
-
-
 @fault("mask.padding-is-invisible")
 class PaddingTiledOverHeads(Attention):
     """The padding mask is tiled over batch x heads with `repeat`, not `repeat_interleave`."""

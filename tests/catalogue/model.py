@@ -12,7 +12,7 @@ class SourceWithoutPositions(Model):
         return self.src_word_emb(src)
 
 
-@fault("torch.same-whole-model")
+@fault("head.reads-the-whole-decoder-output")
 class TargetWithoutPositions(Model):
     """The target gets no positional encoding."""
 
@@ -77,7 +77,7 @@ class TargetEmbeddingUsedForBoth(Model):
         return self.position_encoding(self.tgt_word_emb(src))
 
 
-@fault("model.extra-padding-changes-nothing")
+@fault("head.source-padding-masks-cross-attention")
 class SourcePaddingReachesCrossAttention(Model):
     """The source's padding mask goes to the encoder but not to the cross-attention (E5)."""
 
@@ -109,7 +109,7 @@ class TargetMaskNotPassed(Model):
         return self.decoder(target, memory, None, *masks)
 
 
-@fault("torch.same-whole-model", "contract")
+@fault("head.returns-logits", "contract")
 class SoftmaxInsideTheModel(Model):
     """The model returns probabilities, not logits (E13)."""
 

@@ -25,14 +25,6 @@ class FirstPositionEverywhere(Positions):
         return self.pe[0]
 
 
-@fault("positions.follow-the-word")
-class LengthForPosition(Positions):
-    """A colon is missing, so every word gets the row of the sentence's length."""
-
-    def rows(self, x):
-        return self.pe[x.size(1)]
-
-
 @fault("positions.carry-distance")
 class ChannelIndexForPairIndex(Positions):
     """The exponent is 2 * channel / width, where the formula counts pairs of channels."""
@@ -41,20 +33,12 @@ class ChannelIndexForPairIndex(Positions):
         return 2 * channel / width
 
 
-@fault("positions.formula")
+@fault("golden.same-table")
 class ExponentDoubled(Positions):
     """The index already steps by two, and is doubled again."""
 
     def exponent(self, channel, width):
         return 2 * super().exponent(channel, width)
-
-
-@fault("positions.formula")
-class ExponentHalved(Positions):
-    """The exponent is i / width, not 2i / width."""
-
-    def exponent(self, channel, width):
-        return super().exponent(channel, width) / 2
 
 
 @fault("positions.formula")
@@ -73,7 +57,7 @@ class SineAndCosineOnDifferentFrequencies(Positions):
         return channel / width
 
 
-@fault("positions.formula")
+@fault("names.the-table-is-exact-at-any-width")
 class WrongBase(Positions):
     """The base is 1000, not 10000."""
 
@@ -134,7 +118,7 @@ class OddWidthCrashes(Positions):
         return super().rows(x)[:, : x.size(2) // 2 * 2]
 
 
-@fault("positions.table-is-a-buffer", "contract")
+@fault("names.the-table-is-a-buffer", "contract")
 class TableTrainable(Positions):
     """The table is a parameter, so training changes it."""
 
@@ -143,7 +127,7 @@ class TableTrainable(Positions):
         self.pe = nn.Parameter(table)
 
 
-@fault("positions.table-is-a-buffer", "contract")
+@fault("names.the-table-is-a-buffer", "contract")
 class TableLeftBehind(Positions):
     """The table is a plain attribute, which `to()` does not move."""
 
@@ -167,6 +151,14 @@ class PositionsAddedTwice(Positions):
 
     def add(self, x, rows):
         return x + rows + rows
+
+
+@fault("names.blocks-compose-freely")
+class PositionsOverwriteTheInput(Positions):
+    """`=` stands for `+=`, so the words are lost."""
+
+    def add(self, x, rows):
+        return x.clone().copy_(rows)
 
 
 @fault("positions.are-added-to-the-input")

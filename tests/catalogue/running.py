@@ -3,38 +3,54 @@
 import contextlib
 import functools
 import importlib
-import inspect
 import io
 import pkgutil
 
 import pytest
+from hypothesis import HealthCheck, Phase, settings
 
-from transformer_spec import conformance, spec
+from transformer_spec import conformance, impl, spec
 from transformer_spec.core.clause import clauses_in
 from transformer_spec.spec.subjects import build
 
-# Where a fault of one kind also shows, for clauses that do not take that kind itself.
+FAILURES = AssertionError, pytest.fail.Exception
+TRANSLATOR = "Translator", "Cache", "greedy_decode", "translation_loss"
+
+# Where a change of one kind also shows, for clauses that do not take that kind itself.
 HOSTS = {
     "attention": ("encoder_layer", "decoder_layer", "transformer", "model"),
     "encoder_layer": ("decoder_layer", "transformer", "model"),
     "decoder_layer": ("transformer", "model"),
-    "encoder": ("transformer", "model"),
+    "encoder": ("decoder", "transformer", "model"),
     "decoder": ("transformer", "model"),
     "positional": ("model",),
-    "model": (),
 }
+
+
+@contextlib.contextmanager
+def unshrunk():
+    """Properties that are defined inside keep these settings: repeatable, and no search for the smallest failure."""
+    settings.register_profile("outside", settings.default)
+    fixed = {"derandomize": True, "database": None, "deadline": None, "suppress_health_check": list(HealthCheck)}
+    settings.register_profile("catalogue", max_examples=8, phases=[Phase.explicit, Phase.generate], **fixed)
+    settings.load_profile("catalogue")
+    try:
+        yield
+    finally:
+        settings.load_profile("outside")
 
 
 @functools.cache
 def clauses():
-    """Every clause of spec/ and conformance/, by id."""
-    files = [
-        importlib.import_module(f"{package.__name__}.{file.name}")
-        for package in (spec, conformance)
-        for file in pkgutil.iter_modules(package.__path__)
-        if file.name.startswith("test_")
-    ]
-    return {clause.id: clause for file in files for clause in clauses_in(file)}
+    """Every clause of spec/ and conformance/ by id, but for the quirks, which run none of our code."""
+    with unshrunk():
+        files = [
+            importlib.import_module(f"{package.__name__}.{file.name}")
+            for package in (spec, conformance)
+            for file in pkgutil.iter_modules(package.__path__)
+            if file.name.startswith("test_")
+        ]
+    return {clause.id: clause for file in files for clause in clauses_in(file) if not clause.id.startswith("quirk.")}
 
 
 @functools.cache
@@ -48,24 +64,32 @@ def kind_for(entry, clause):
     return next((kind for kind in (entry.kind, *HOSTS.get(entry.kind, ())) if kind in kinds_of(clause)), None)
 
 
-def run(clause, entry, kind=None, seed=0):
+def in_translator(entry):
+    return any(getattr(entry.package, name) is not getattr(impl, name) for name in TRANSLATOR)
+
+
+def reaches(clause, entry):
+    """Whether the clause runs any code that the entry changes. The translator keeps `impl`'s own blocks."""
     if clause.kinds:
-        subject = entry.subject(kind or kind_for(entry, clause), seed)
-        clause.function(subject, subject.case(seed))
-        return
-    assert list(inspect.signature(clause.function).parameters) == ["impl"], f"{clause.id} takes more than `impl`"
-    with contextlib.redirect_stdout(io.StringIO()):
-        clause.function(entry.package)
+        return kind_for(entry, clause) is not None
+    return ("translator" in clause.function.__module__) == in_translator(entry)
 
 
-def outcome(clause, entry):
-    """One of "caught" (by an assertion), "crashed", "passed" and "not run"."""
-    if clause.kinds and not kind_for(entry, clause):
-        return "not run"
+def run(clause, entry, kind=None):
+    if clause.kinds:
+        subject = entry.subject(kind or kind_for(entry, clause))
+        clause.function(subject, subject.case())
+    else:
+        with contextlib.redirect_stdout(io.StringIO()):
+            clause.function(entry.package)
+
+
+def catches(clause, entry):
+    """Whether the clause fails by an assertion. A crash does not count."""
     try:
         run(clause, entry)
-    except (AssertionError, pytest.fail.Exception):
-        return "caught"
+    except FAILURES:
+        return True
     except Exception:
-        return "crashed"
-    return "passed"
+        return False
+    return False

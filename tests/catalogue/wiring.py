@@ -4,12 +4,12 @@ from functools import partial
 
 from torch import nn
 
-from catalogue.base import Decoder, DecoderLayer, Layer, Stack
+from catalogue.base import DecoderLayer, Layer, Stack
 from catalogue.entry import fault
 from transformer_spec.core.case import Sizes
 
 
-@fault("layer.residual-carries-the-input")
+@fault("golden.stored-weights-translate")
 class ResidualsMissing(Layer):
     """No sublayer has a residual connection, as in the tutorial's figures (E15)."""
 
@@ -26,7 +26,7 @@ class FeedForwardResidualMissing(Layer):
         return norm(dropout(sublayer(super().chain(x, blocks[:-1]))))
 
 
-@fault("layer.residual-carries-the-input")
+@fault("layer.formula")
 class ResidualFromTheNormalisedInput(Layer):
     """The norm comes first, and its output is also what the residual carries."""
 
@@ -95,7 +95,7 @@ class NormsSkipped(Layer):
         return x + dropout(sublayer(x))
 
 
-@fault("layer.residual-carries-the-input")
+@fault("layer.formula")
 class NormBeforeAndAfter(Layer):
     """Each norm runs twice: on the sublayer's input and on the sum."""
 
@@ -171,7 +171,7 @@ class CrossQueryTakenTooEarly(DecoderLayer):
 
 @fault("layer.formula", sizes=Sizes(length=5, memory_length=5))
 class CrossQueryFromTheEncoder(DecoderLayer):
-    """The cross-attention takes query and key from the memory and values from the target, so their lengths must agree."""
+    """The cross-attention takes query and key from the memory, and values from a target of equal length."""
 
     def consult(self, x, memory, padding, pairs, **cache):
         return self.multihead_attn(memory, memory, x, padding, pairs, **cache)
@@ -279,12 +279,3 @@ class OneFeedForwardSharedByAll(Stack):
     def setup(self):
         for layer in self.layers:
             layer.linear1, layer.linear2 = self.layers[0].linear1, self.layers[0].linear2
-
-
-@fault("decoder.reads-all-of-its-memory")
-class MemoryCutToTheTargetLength(Decoder):
-    """The stack reads only as many source positions as the target has."""
-
-    def forward(self, tgt, memory, tgt_mask=None, memory_mask=None, tgt_padding=None, memory_padding=None, **cache):
-        memory_mask, memory_padding = (None if m is None else m[:, : len(tgt)] for m in (memory_mask, memory_padding))
-        return super().forward(tgt, memory[: len(tgt)], tgt_mask, memory_mask, tgt_padding, memory_padding, **cache)

@@ -1,0 +1,107 @@
+"""Show which clauses catch which faults, beside what two cheaper tests catch."""
+
+import argparse
+import collections
+import multiprocessing
+import os
+import sys
+from dataclasses import dataclass
+
+import torch
+
+from catalogue import BASE, FAULTS, REWRITES, rivals
+from catalogue.running import catches, clauses, reaches
+from catalogue.seeds import false_alarms
+
+
+@dataclass
+class Row:
+    failing: list[str]
+    named: bool  # whether its own clause catches it
+    translations: bool
+    allclose: bool
+    masked_allclose: bool
+
+
+def measure(index):
+    """A slow clause runs only on the faults that name it."""
+    entry = FAULTS[index]
+    tried = [c for c in clauses().values() if c.id == entry.clause or (not c.slow and reaches(c, entry))]
+    failing = [clause.id for clause in tried if catches(clause, entry)]
+    compared = rivals.allclose(entry, masked=False), rivals.allclose(entry, masked=True)
+    return Row(failing, entry.clause in failing, rivals.two_translations(entry), *compared)
+
+
+def show_faults(pool, names):
+    if rivals.two_translations(BASE) or any(rivals.allclose(entry, masked=True) for entry in REWRITES):
+        sys.exit("A rival test fails on correct code, so its catches would mean nothing.")
+    chosen = [index for index, entry in enumerate(FAULTS) if not names or entry.name in names]
+    rows = {}
+    print(f"{'fault':44}{'tag':10}{'caught by':44}{'others':>6}  sentences  allclose")
+    for index, row in zip(chosen, pool.imap(measure, chosen), strict=True):
+        entry, rows[FAULTS[index]] = FAULTS[index], row
+        by = entry.clause if row.named else f"MISSED by {entry.clause}"
+        sentences = "caught" if row.translations else "."
+        allclose = "caught" if row.allclose else "with masks" if row.masked_allclose else "."
+        print(f"{entry.name:44}{entry.tag:10}{by:44}{len(row.failing) - row.named:6}  {sentences:11}{allclose}")
+        if names:
+            print(f"    {entry.summary}", *row.failing, sep="\n    - ")
+    if not names:
+        show_totals(rows)
+    return all(row.named for row in rows.values())
+
+
+def show_totals(rows):
+    counts = collections.Counter(clause for row in rows.values() for clause in row.failing)
+    print(f"\n{'clause':54}faults caught")
+    for clause in clauses().values():
+        print(f"{clause.id + ' (slow)' * clause.slow:54}{counts[clause.id]:13}")
+    groups = {
+        "all": lambda entry: True,
+        "intrinsic": lambda entry: entry.tag == "intrinsic",
+        "intrinsic, in a block that torch.nn has": lambda entry: entry.tag == "intrinsic" and rivals.has_twin(entry),
+    }
+    print(f"\n{'faults of our own catalogue':42}count  clauses  two sentences  allclose  allclose with masks")
+    for title, belongs in groups.items():
+        group = [row for entry, row in rows.items() if belongs(entry)]
+        fields = {"named": 9, "translations": 15, "allclose": 10, "masked_allclose": 21}
+        totals = "".join(f"{sum(getattr(row, name) for row in group):{width}}" for name, width in fields.items())
+        print(f"{title:42}{len(group):5}{totals}")
+
+
+def on_seed(seed):
+    return false_alarms(seed, REWRITES)
+
+
+def show_seeds(pool, seeds):
+    runs = alarms = 0
+    for count, messages in pool.imap(on_seed, seeds):
+        runs, alarms = runs + count, alarms + len(messages)
+        for message in messages:
+            print(message)
+    print(
+        f"Seeds {seeds[0]} to {seeds[-1]} on impl and {len(REWRITES)} rewrites: {alarms} alarms in {runs} clause runs"
+    )
+    return not alarms
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m catalogue", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="FAULT", help="only these, with every clause that catches them")
+    parser.add_argument("--seeds", type=int, nargs=2, metavar=("FIRST", "LAST"), help="look for false alarms instead")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes (default: one per core)")
+    options = parser.parse_args()
+    if unknown := set(options.names) - {entry.name for entry in FAULTS}:
+        parser.error(f"no such fault: {', '.join(sorted(unknown))}")
+    if options.jobs < 1 or (options.seeds and options.seeds[0] > options.seeds[1]):
+        parser.error("expected at least one job, and FIRST at most LAST")
+    torch.set_num_threads(1)
+    sys.stdout.reconfigure(line_buffering=True)
+    with multiprocessing.get_context("fork").Pool(options.jobs) as pool:
+        if options.seeds:
+            return show_seeds(pool, range(options.seeds[0], options.seeds[1] + 1))
+        return show_faults(pool, options.names)
+
+
+if __name__ == "__main__":
+    sys.exit(not main())
