@@ -107,12 +107,10 @@ class FeedForward:
     """W2 activation(W1 x + b1) + b2."""
 
     activation: Callable[[Tensor], Tensor] = F.relu
-    before: Callable[[Tensor], Tensor] = unchanged
-    after: Callable[[Tensor], Tensor] = unchanged
 
     def __call__(self, weights: Weights, x: Tensor, dropout: float = 0.0) -> Tensor:
-        hidden = self.activation(project(self.before(x), weights, "in"))
-        return self.after(project(F.dropout(hidden, dropout), weights, "out"))
+        hidden = self.activation(project(x, weights, "in"))
+        return project(F.dropout(hidden, dropout), weights, "out")
 
 
 @dataclass(frozen=True)
@@ -122,6 +120,7 @@ class Norm:
     eps: float = 1e-5
     axes: tuple[int, ...] = (-1,)
     correction: int = 0
+    summed: bool = False
     centre: Callable[[Tensor, Tensor], Tensor] = torch.sub  # (x, mean)
     about_mean: bool = True
     spread: Callable[[Tensor, float], Tensor] = lambda variance, eps: (variance + eps).sqrt()
@@ -130,7 +129,7 @@ class Norm:
     def __call__(self, weights: Weights, x: Tensor) -> Tensor:
         mean = x.mean(self.axes, keepdim=True)
         squares = (x - mean if self.about_mean else x).square().sum(self.axes, keepdim=True)
-        variance = squares / (x.numel() // mean.numel() - self.correction)
+        variance = squares if self.summed else squares / (x.numel() // mean.numel() - self.correction)
         standard = self.centre(x, mean) / self.spread(variance, self.eps)
         return self.affine(standard, weights.get("weight", x.new_ones(())), weights.get("bias", x.new_zeros(())))
 
