@@ -1,6 +1,9 @@
 """How pytest runs a clause on `impl`: once per kind and attention path, with Hypothesis drawing sizes and values."""
 
 import functools
+import gc
+from contextlib import contextmanager
+from dataclasses import replace
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -10,7 +13,7 @@ from transformer_spec import impl as tutorial
 from transformer_spec.core.case import SIDES, Sizes
 from transformer_spec.spec.subjects import PATHS, Shape, build
 
-__all__ = ["impl", "pytest_generate_tests", "pytest_pyfunc_call"]
+__all__ = ["impl", "pytest_collection_finish", "pytest_generate_tests", "pytest_pyfunc_call"]
 
 settings.register_profile(
     "spec", max_examples=8, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -25,8 +28,22 @@ shapes = st.builds(Shape, st.integers(1, 4), st.integers(1, 7), st.integers(6, 2
 sizes = st.builds(Sizes, st.integers(1, 4), st.integers(1, 6), st.integers(1, 7))
 sides = st.lists(st.sampled_from(SIDES), min_size=1, max_size=3).map(tuple)
 
-
 example = functools.cache(build)
+idle = {}  # by the arguments of `build`: a subject, its tensors, and their first values
+
+
+@contextmanager
+def lent(*arguments, **options):
+    """Building takes longer than most clauses do, so a subject that passed with its weights intact serves again."""
+    key = *arguments, *options.items()
+    if key not in idle:
+        subject = build(*arguments, **options)
+        tensors = [*subject.module.parameters(), *subject.module.buffers()]
+        idle[key] = subject, tensors, [tensor.detach().clone() for tensor in tensors]
+    subject, tensors, first = entry = idle.pop(key)
+    yield subject
+    if all(now.dtype == then.dtype and now.equal(then) for now, then in zip(tensors, first, strict=True)):
+        idle[key] = entry
 
 
 @pytest.fixture(scope="session")
@@ -34,12 +51,17 @@ def impl():
     return tutorial
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all of torch
+
+
 def pytest_generate_tests(metafunc):
     clause = getattr(metafunc.function, "clause", None)
     if clause and clause.kinds:
+        kinds = (*clause.kinds, "translator") if "model" in clause.kinds else clause.kinds
         runs = {
             kind + path: ((kind, options), None)
-            for kind in clause.kinds
+            for kind in kinds
             for path, options in PATHS.items()
             if not (options and kind == "positional") and not example(kind).lacks(clause)
         }
@@ -55,9 +77,9 @@ def pytest_pyfunc_call(pyfuncitem):
     device = pyfuncitem.config.getoption("device", "cpu")
 
     def run(shape, sizes, sides, seed):
-        subject = build(kind, shape, sizes, seed, device=device, **options)
-        subject.sides = sides
-        clause.function(subject, subject.case(seed))
+        with lent(kind, shape, sizes, seed, device=device, **options) as subject:
+            subject = replace(subject, sides=tuple(side for side in sides if side in subject.sides) or subject.sides)
+            clause.function(subject, subject.case(seed))
 
     run(getattr(clause.function, "shape", Shape()), Sizes(), SIDES, 0)
     if not clause.slow:

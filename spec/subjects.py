@@ -15,6 +15,7 @@ from transformer_spec.core.weights import Slot, randomise
 
 DROPOUT = 0.2
 PAD = 2
+VOCABULARY = {"x": 18, "memory": 15}
 PATHS = {"": {}, "-fused": {"fused": True}}  # the suffix of a test's name: constructor options
 OFFERS = frozenset({Need.CONTRACT, Need.TORCH, Need.ANY_LENGTH, Need.UNORDERED})
 
@@ -43,15 +44,18 @@ def attention_slots(attention):
 def build(kind, shape=None, sizes=None, seed=0, *, package=impl, roles=attention_slots, device="cpu", **options):
     """A float64 subject in eval mode with random weights.
 
+    `kind` may also be "translator", the second subject of kind "model".
     `package` may stand in for `impl`; `roles` then maps its attention. `options` go to the constructors.
     """
     shape, sizes = shape or Shape(), sizes or Sizes()
     with torch.random.fork_rng([]):
-        torch.manual_seed(seed)
+        torch.default_generator.manual_seed(seed)
         if kind == "positional":
             subject = _positional(package, shape)
         elif kind == "model":
             subject = _model(package, shape, sizes, options)
+        elif kind == "translator":
+            subject = _translator(package, shape, options)
         elif kind == "attention":
             subject = _attention(package, shape, roles, options)
         else:
@@ -139,12 +143,28 @@ def _positional(package, shape):
 
 
 def _model(package, shape, sizes, options):
-    vocabulary = {"x": 18, "memory": 15}
     layers = shape.width, shape.heads, shape.depth, shape.depth, shape.hidden, DROPOUT
-    module = package.Transformer(vocabulary["memory"], vocabulary["x"], sizes.length, *layers, **options)
+    module = package.Transformer(VOCABULARY["memory"], VOCABULARY["x"], sizes.length, *layers, **options)
 
     def call(case):
         padding = {"src_key_padding_mask": case.padding.get("memory"), "tgt_key_padding_mask": case.padding.get("x")}
         return module(case.inputs["memory"], case.x, **padding)
 
-    return Subject(module, "model", call, vocabulary, padded=("x", "memory"), pad_id=PAD)
+    return Subject(module, "model", call, VOCABULARY, padded=("x", "memory"), pad_id=PAD)
+
+
+def _translator(package, shape, options):
+    """It makes its own masks, from the padding ids of a case."""
+    layers = shape.width, shape.heads, shape.depth, shape.hidden, DROPOUT
+    module = package.Translator(VOCABULARY["memory"], VOCABULARY["x"], *layers, **{"fused": False} | options)
+    return Subject(
+        module,
+        "model",
+        lambda case: module(case.inputs["memory"], case.x),
+        VOCABULARY,
+        padded=("x", "memory"),
+        sides=("right",),
+        causal=True,
+        offers=frozenset({Need.EACH_POSITION}),
+        pad_id=PAD,
+    )
