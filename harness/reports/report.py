@@ -1,8 +1,12 @@
 """What `check` returns: a verdict, its causes, how the module was read, and what became of each clause."""
 
-from dataclasses import dataclass, field
+import linecache
+from dataclasses import asdict, dataclass, field
 
 from ..diagnosis.causes import Finding
+from ..discovery.ops import Place
+from . import page, terminal
+from .data import ACCEPTED, VERSION, Data
 
 
 @dataclass(frozen=True)
@@ -15,7 +19,7 @@ class Outcome:
     detail: str = ""  # the assertion's message, or why it did not run
 
 
-@dataclass
+@dataclass(repr=False)
 class Report:
     name: str  # of the module's class
     kind: str | None = None  # None if it could not be read at all
@@ -34,3 +38,60 @@ class Report:
         if nothing_passed or any(finding.cause.blocks for finding in self.findings):
             return "unchecked"
         return "variant" if "variant" in severities else "conforms"
+
+    def assert_conforms(self) -> None:
+        """Raise AssertionError, with the report as its message, unless the verdict is "conforms" or "variant"."""
+        __tracebackhide__ = True  # pytest then points at the caller's line
+        if not self:
+            raise AssertionError(str(self))
+
+    def to_dict(self, *, pictures: bool = False) -> Data:
+        """Plain data, as in docs/reports.md. `pictures` adds the numbers behind the heat maps."""
+        return {
+            "version": VERSION,
+            "name": self.name,
+            "verdict": self.verdict,
+            "kind": self.kind,
+            "reference": self.reference,
+            "findings": [_finding(finding, pictures) for finding in self.findings],
+            "clauses": [asdict(outcome) for outcome in self.clauses],
+            "reading": list(self.reading),
+            "warnings": list(self.warnings),
+        }
+
+    def html(self) -> str:
+        """One self-contained page."""
+        return page.whole([self.to_dict(pictures=True)])
+
+    def __bool__(self) -> bool:
+        """So that `assert check(module)` cannot pass on a faulty module."""
+        return self.verdict in ACCEPTED
+
+    def __repr__(self) -> str:
+        return terminal.report(self.to_dict()).plain
+
+    def _repr_html_(self) -> str:
+        return page.fragment(self.to_dict(pictures=True))
+
+
+def _finding(finding: Finding, pictures: bool) -> Data:
+    data: Data = {
+        "id": finding.id,
+        "severity": finding.severity,
+        "summary": finding.summary,
+        "should": finding.cause.should,
+        "fix": finding.cause.fix,
+        "evidence": finding.evidence,
+        "consequences": list(finding.consequences),
+        "stages": list(finding.stages),
+        "places": [_place(place) for place in finding.places],
+        "blocks": finding.cause.blocks,
+    }
+    if pictures and finding.picture:
+        data["picture"] = dict(zip(("expected", "actual"), (each.tolist() for each in finding.picture), strict=True))
+    return data
+
+
+def _place(place: Place) -> Data:
+    code = linecache.getline(place.file, place.line).strip() if place.file and place.line else ""
+    return {"path": place.path, "file": place.file, "line": place.line, "code": code}

@@ -1,0 +1,93 @@
+"""Reports as text. All of it goes through `Text`, which never reads a user's name as markup."""
+
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
+
+from rich.text import Text
+
+from .data import Data, with_status
+from .wording import brief, claim, matters, score, some, spots, tally, visible
+
+WIDTH = 120
+SPOTS = 2  # of one cause, unless verbose
+COLOURS = {
+    **dict.fromkeys(("conforms", "passed"), "green"),
+    **dict.fromkeys(("deviates", "fault", "failed"), "red"),
+    **dict.fromkeys(("note", "part", "not run"), "dim"),
+    "variant": "cyan",
+    "unchecked": "yellow",
+}
+
+
+def hanging(label: str, paragraphs: Iterable[str], width: int, column: int = 0, style: str = "") -> Text:
+    """A label with wrapped paragraphs beside it, or below it when the screen is narrow."""
+    head = f"  {visible(label)} ".ljust(column)
+    below = len(head) > width // 2
+    indent = " " * (6 if below else len(head))
+    wrapper = textwrap.TextWrapper(width, indent, indent, break_long_words=False, break_on_hyphens=False)
+    body = "\n".join(line for paragraph in paragraphs for line in wrapper.wrap(visible(paragraph)))
+    if below or not body:
+        return Text.assemble((head.rstrip(), style), body and f"\n{body}")
+    return Text.assemble((head, style), body[len(head) :])
+
+
+def report(data: Data, width: int = WIDTH, verbose: bool = False) -> Text:
+    name = Text(visible(data.get("target") or data["name"]), "bold")
+    title = Text.assemble(name, " ", (visible(claim(data)), COLOURS[data["verdict"]]), f" ({visible(score(data))})")
+    column = max((len(finding["id"]) for finding in data["findings"]), default=0) + 5
+    blocks = [title]
+    if data.get("error"):
+        blocks.append(hanging("Error:", data["error"].splitlines(), width, style="yellow"))
+    for finding in data["findings"]:
+        style = COLOURS["unchecked" if finding["blocks"] else finding["severity"]]
+        blocks.append(hanging(finding["id"], _finding(finding, verbose), width, column, style))
+    blocks.append(Text("\n").join(_footer(data, width)))
+    if verbose:
+        blocks.append(Text("\n").join(_clause(outcome, width) for outcome in data["clauses"]))
+    return Text("\n\n").join(block for block in blocks if block)
+
+
+def summary(reports: Sequence[Data], width: int = WIDTH) -> Text:
+    """One row for each module of a run."""
+    names = [visible(data["target"]) for data in reports]
+    column = max(map(len, names))
+    rows = [Text(f"{len(reports)} modules ({tally(reports)})\n", "bold")]
+    for name, (status, reason) in zip(names, map(brief, reports), strict=True):
+        row = Text.assemble((f"  {status:11}", COLOURS[status]), f"{name:{column}}  {visible(reason)}")
+        row.rstrip()
+        row.truncate(max(width, column + 45), overflow="ellipsis")
+        rows.append(row)
+    return Text("\n").join(rows)
+
+
+def _finding(finding: Data, verbose: bool) -> Iterator[str]:
+    in_full = verbose or matters(finding)
+    harmless = finding["severity"] != "fault" and not finding["blocks"]
+    yield f"{finding['severity'].capitalize()}: {finding['summary']}" if harmless else finding["summary"]
+    if not in_full:
+        return
+    yield from (finding["should"], finding["evidence"])
+    yield from (f"As a result: {consequence}" for consequence in finding["consequences"])
+    yield f"Fix: {finding['fix']}" if finding["severity"] == "fault" else finding["fix"]
+    found = spots(finding, len(finding["places"]) if verbose else 1)
+    for where, code in found if verbose else found[:SPOTS]:
+        yield from (f"At {where}", f"    {code}")
+    if not verbose and len(found) > SPOTS:
+        yield f"And at {len(found) - SPOTS} more."
+
+
+def _footer(data: Data, width: int) -> Iterator[Text]:
+    if data.get("built_as"):
+        yield hanging("Built as:", [data["built_as"]], width, style="dim")
+    if data["reading"]:
+        yield hanging("Read as:", ["; ".join(data["reading"])], width, style="dim")
+    if failed := [outcome["id"] for outcome in with_status(data, "failed")]:
+        yield hanging("Failing:", [some(failed, 3)], width, style="dim")
+    if left := with_status(data, "not run"):
+        yield hanging("Not run:", [f"{len(left)} of the {len(data['clauses'])} clauses"], width, style="dim")
+    yield from (hanging("Warning:", [warning], width, style="yellow") for warning in data["warnings"])
+
+
+def _clause(outcome: Data, width: int) -> Text:
+    line = f"{outcome['id']}: {outcome['detail']}" if outcome["detail"] else outcome["id"]
+    return hanging(outcome["status"], line.splitlines(), width, 11, COLOURS[outcome["status"]])
