@@ -1,0 +1,24 @@
+"""Check any PyTorch Transformer against an executable specification: `check(module)`."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .reports.report import Report
+    from .runner import check
+    from .testing import as_tests
+
+__all__ = ["Report", "as_tests", "check"]
+
+# Imported on first use, so that `transformer-spec --help` does not wait for torch.
+_HOMES = {"Report": ".reports.report", "as_tests": ".testing", "check": ".runner"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
