@@ -136,3 +136,20 @@ def triangle_is_the_lower_one(size, *, device=None):
 def padding_id_taken_for_zero(ids, padding_id=0):
     """The padding mask looks for id 0, which is <bos>."""
     return impl.get_padding_mask(ids, padding_id)
+
+
+@fault("data.a-setting-is-its-exact-name", replaces="masks_for")
+def unknown_setting_means_no_mask(masking, src, tgt):
+    """A misspelt mask setting silently gives no masks."""
+    return impl.masks_for(masking, src, tgt) if masking in impl.MASKINGS else {}
+
+
+@fault("errors.each-marker-has-its-id", "contract")
+class PadMayHaveAnyId(impl.Dictionary):
+    """<pad> may stand anywhere in a dictionary, though the masks take id 2 for it."""
+
+    def __init__(self, w2i):
+        if w2i.get("<pad>", 2) > 2:
+            self.w2i, self.i2w = dict(w2i), {i: word for word, i in w2i.items()}
+        else:
+            super().__init__(w2i)

@@ -143,3 +143,9 @@ class FusedOptionIgnored(Attention):
 def maps_made_without_masks(model, *inputs, **masks):
     """The attention maps come from a pass without the masks."""
     return impl.attention_maps(model, *inputs)
+
+
+@fault("names.arguments-go-by-name", "contract", replaces="get_upper_triangular")
+def size_by_position_only(size, /, *, device=None):
+    """`size=` cannot be given by name."""
+    return impl.get_upper_triangular(size, device=device)

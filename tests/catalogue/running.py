@@ -15,6 +15,7 @@ from transformer_spec.spec.subjects import build
 
 FAILURES = AssertionError, pytest.fail.Exception
 TRANSLATOR = "Translator", "Cache", "greedy_decode", "translation_loss"
+TRANSLATOR_TOPICS = "translator.", "cache.", "decoding.", "loss."
 
 # Where a change of one kind also shows, for clauses that do not take that kind itself.
 HOSTS = {
@@ -72,7 +73,7 @@ def reaches(clause, entry):
     """Whether the clause runs any code that the entry changes. The translator keeps `impl`'s own blocks."""
     if clause.kinds:
         return kind_for(entry, clause) is not None
-    return ("translator" in clause.function.__module__) == in_translator(entry)
+    return clause.id.startswith(TRANSLATOR_TOPICS) == in_translator(entry)
 
 
 def run(clause, entry, kind=None):

@@ -96,6 +96,14 @@ class CacheValuesInReverse(impl.Cache):
         return self.seen[attention]
 
 
+@fault("cache.holds-with-a-single-layer")
+class CacheOffsetCountsEveryLayer(impl.Translator):
+    """The offset is the length of a cache that all layers add to, halved for the usual two layers."""
+
+    def decode(self, src, tgt, memory, cache=None):
+        return decode(self, src, tgt, memory, cache, offset=lambda offset, start: start * len(self.decoder.layers) // 2)
+
+
 @fault("cache.holds-in-chunks")
 class CacheMaskAlignedTopLeft(impl.Translator):
     """A later chunk gets the top-left corner of the causal mask, as from `is_causal=True`."""
@@ -177,6 +185,12 @@ def rows_returned_in_length_order(model, src, max_length):
 def batch_limit_leaves_out_bos(model, src, max_length):
     """`max_length` does not count <bos>."""
     return greedy(model, src, max_length, extra=1)
+
+
+@stopping("decoding.stops-at-a-long-max-length")
+def batch_limit_capped(model, src, max_length):
+    """A built-in limit of 256 silently overrides a longer `max_length`."""
+    return greedy(model, src, min(max_length, 256))
 
 
 @stopping("decoding.runs-in-eval-mode")

@@ -123,3 +123,19 @@ class SentencesPrintedSwapped(Demo):
 
     def show(self, words, translation):
         super().show(translation, words)
+
+
+@fault("greedy.stops-at-a-long-max-length")
+class LimitComparedWithIs(Demo):
+    """The length is compared with `is`, which works up to 256."""
+
+    def goes_on(self, words, max_length):
+        return len(words) is not max_length and words[-1] != "<eos>"
+
+
+@fault("training.is-the-recipe-of-the-goldens", "contract")
+class TrainingOneStepShort(Demo):
+    """The training loop counts from 1 and loses a step."""
+
+    def train_demo(self, *args, steps=100, **options):
+        return super().train_demo(*args, steps=steps - 1, **options)
