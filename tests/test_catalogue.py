@@ -7,13 +7,9 @@ import torch
 
 from catalogue import BASE, FAULTS, REWRITES, combine, rivals
 from catalogue.running import FAILURES, catches, clauses, kind_for, kinds_of, reaches, run
-from transformer_spec import impl
-from transformer_spec.core.clause import Need
-from transformer_spec.core.subject import Subject
 
 BY_NAME = {entry.name: entry for entry in FAULTS + REWRITES}
 NAMED = {entry.clause for entry in FAULTS}
-READS_AHEAD = "model.predictions-ignore-later-words"  # the tutorial's model predicts one word, so it has its own test
 
 
 def test_the_catalogue_is_whole():
@@ -30,24 +26,11 @@ def test_a_fault_fails_an_assertion_of_its_clause(entry):
         run(clause, entry)
 
 
-@pytest.mark.parametrize("id", [id for id in clauses() if id not in {*NAMED, READS_AHEAD}])
+@pytest.mark.parametrize("id", [id for id in clauses() if id not in NAMED])
 def test_a_clause_that_no_fault_names_still_catches_one(id):
     clause = clauses()[id]
     likeliest_first = sorted(FAULTS, key=lambda entry: bool(entry.kind) != bool(clause.kinds))
     assert any(reaches(clause, entry) and catches(clause, entry) for entry in likeliest_first)
-
-
-def test_a_model_that_reads_ahead_is_caught():
-    torch.manual_seed(0)
-    model = impl.Translator(11, 13, 8, 2, 2, 12).double().eval()
-    call, offers = lambda case: model(case.inputs["memory"], case.x), frozenset({Need.EACH_POSITION})
-    subject = Subject(model, "model", call, {"x": 13, "memory": 11}, causal=True, offers=offers)
-    clauses()[READS_AHEAD].function(subject, subject.case())
-    for layer in model.decoder.layers:
-        layer.__class__ = BY_NAME["causal-mask-not-passed"].package.TransformerDecoderLayer
-        layer.adopt()
-    with pytest.raises(AssertionError, match="the output differs"):
-        clauses()[READS_AHEAD].function(subject, subject.case())
 
 
 @pytest.mark.parametrize("id", [id for id, clause in clauses().items() if kinds_of(clause) or reaches(clause, BASE)])

@@ -57,12 +57,14 @@ def clauses():
 @functools.cache
 def kinds_of(clause):
     """The kinds of `impl` subject that the clause runs on."""
-    return [kind for kind in clause.kinds if not build(kind).lacks(clause)]
+    kinds = (*clause.kinds, "translator") if "model" in clause.kinds else clause.kinds
+    return [kind for kind in kinds if not build(kind).lacks(clause)]
 
 
 def kind_for(entry, clause):
     """The smallest kind that the clause takes and that holds the entry's change, or None."""
-    return next((kind for kind in (entry.kind, *HOSTS.get(entry.kind, ())) if kind in kinds_of(clause)), None)
+    hosts = ["translator"] if in_translator(entry) else [entry.kind, *HOSTS.get(entry.kind, ())]
+    return next((kind for kind in hosts if kind in kinds_of(clause)), None)
 
 
 def in_translator(entry):

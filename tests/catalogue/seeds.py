@@ -21,7 +21,8 @@ def false_alarms(seed, rewrites):
             subjects[entry.name] = entry.kind, {"package": entry.package, "roles": entry.roles}
         for name, (kind, options) in subjects.items():
             subject = build(kind, *((None, None) if clause.slow else (shape, sizes)), seed, **options)
-            subject.sides = SIDES if clause.slow else sides
+            if not clause.slow:
+                subject.sides = tuple(side for side in sides if side in subject.sides) or subject.sides
             runs += 1
             try:
                 clause.function(subject, subject.case(seed))

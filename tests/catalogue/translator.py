@@ -53,6 +53,14 @@ class TeacherForcingWithoutAMask(impl.Translator):
         return decode(self, src, tgt, memory, cache, causal=lambda mask, start: None)
 
 
+@fault("model.predictions-ignore-later-words")
+class TeacherForcingMaskOneLate(impl.Translator):
+    """The causal mask starts one diagonal too high, so each position reads the next word."""
+
+    def decode(self, src, tgt, memory, cache=None):
+        return decode(self, src, tgt, memory, cache, causal=lambda mask, start: mask.triu(start + 2))
+
+
 @fault("translator.takes-any-length")
 class LongSourceCutSilently(impl.Translator):
     """The source is cut to the 5,000 rows of the usual positional table."""
