@@ -55,10 +55,7 @@ class MultiheadAttention(nn.Module):
         check_shape("value", value, key=key.size(0), batch=query.size(1), width=self.word_emb_dim)
 
         q = self.split_heads(self.q_in_proj(query))  # [batch, heads, query, head_dim]
-        k = self.split_heads(self.k_in_proj(key))  # [batch, heads, key, head_dim]
-        v = self.split_heads(self.v_in_proj(value))  # [batch, heads, key, head_dim]
-        if cache is not None:
-            k, v = cache.extend(self, k, v)
+        k, v = self.keys_and_values(key, value, cache)  # each [batch, heads, key, head_dim]
         mask = merge_masks(key_padding_mask, attn_mask, q, k)
         dropout_prob = self.dropout_prob if self.training else 0.0
 
@@ -71,6 +68,13 @@ class MultiheadAttention(nn.Module):
 
         output: Tensor = self.out_proj(self.merge_heads(heads))
         return (output, weights) if need_weights else output
+
+    def keys_and_values(self, key: Tensor, value: Tensor, cache: Cache | None) -> tuple[Tensor, Tensor]:
+        """Those of the new positions, after any that `cache` holds."""
+        if cache is not None and self in cache.seen and key.size(0) == 0:
+            return cache.seen[self]
+        k, v = self.split_heads(self.k_in_proj(key)), self.split_heads(self.v_in_proj(value))
+        return (k, v) if cache is None else cache.extend(self, k, v)
 
     def split_heads(self, x: Float[Tensor, "length batch width"]) -> Float[Tensor, "batch heads length head_dim"]:
         """Head i takes the i-th slice of every word's vector."""

@@ -19,5 +19,5 @@ class Cache:
         if attention in self.seen:
             old_k, old_v = self.seen[attention]
             k, v = torch.cat([old_k, k], dim=2), torch.cat([old_v, v], dim=2)
-        self.seen[attention] = k, v
-        return k, v
+        self.seen[attention] = k.contiguous(), v.contiguous()  # every later step reads them
+        return self.seen[attention]

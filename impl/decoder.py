@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from .attention import MultiheadAttention
 from .cache import Cache
 from .checks import check_mask, check_positive, check_shape
+from .encoder import lean_relu
 
 
 class TransformerDecoderLayer(nn.Module):
@@ -36,7 +37,7 @@ class TransformerDecoderLayer(nn.Module):
         self.norm2 = nn.LayerNorm(word_emb_dim)
 
         self.linear1 = nn.Linear(word_emb_dim, dim_feedforward)
-        self.activation = torch.relu
+        self.activation = lean_relu if fused else torch.relu
         self.dropout = nn.Dropout(dropout_prob)
         self.linear2 = nn.Linear(dim_feedforward, word_emb_dim)
         self.dropout3 = nn.Dropout(dropout_prob)
@@ -67,7 +68,8 @@ class TransformerDecoderLayer(nn.Module):
         x = self.norm1(x + self.dropout1(attended))
         attended = self.multihead_attn(x, memory, memory, memory_key_padding_mask, memory_mask, cache=cache)
         x = self.norm2(x + self.dropout2(attended))
-        output: Tensor = self.norm3(x + self.dropout3(self.linear2(self.dropout(self.activation(self.linear1(x))))))
+        fed_forward = self.linear2(self.dropout(self.activation(self.linear1(x))))  # wide in the middle
+        output: Tensor = self.norm3(x + self.dropout3(fed_forward))
         return output
 
 

@@ -30,7 +30,7 @@ class TransformerEncoderLayer(nn.Module):
         self.norm1 = nn.LayerNorm(word_emb_dim)
 
         self.linear1 = nn.Linear(word_emb_dim, dim_feedforward)
-        self.activation = torch.relu
+        self.activation = lean_relu if fused else torch.relu
         self.dropout = nn.Dropout(dropout_prob)
         self.linear2 = nn.Linear(dim_feedforward, word_emb_dim)
         self.dropout2 = nn.Dropout(dropout_prob)
@@ -48,7 +48,8 @@ class TransformerEncoderLayer(nn.Module):
 
         x = src
         x = self.norm1(x + self.dropout1(self.self_attn(x, x, x, src_key_padding_mask, src_mask)))
-        output: Tensor = self.norm2(x + self.dropout2(self.linear2(self.dropout(self.activation(self.linear1(x))))))
+        fed_forward = self.linear2(self.dropout(self.activation(self.linear1(x))))  # wide in the middle
+        output: Tensor = self.norm2(x + self.dropout2(fed_forward))
         return output
 
 
@@ -74,3 +75,8 @@ class TransformerEncoder(nn.Module):
         for layer in self.layers:
             x = layer(x, mask, src_key_padding_mask)
         return x if self.norm is None else self.norm(x)
+
+
+def lean_relu(x: Tensor) -> Tensor:
+    """ReLU for the fused path. Where no gradient is wanted it works in place, on the widest tensor of the layer."""
+    return x.relu() if x.requires_grad else x.relu_()

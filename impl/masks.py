@@ -45,14 +45,15 @@ def merge_masks(
     check_mask("attn_mask", attn_mask, query=q.size(2), key=k.size(2))
     mask = None
     if key_padding_mask is not None:
-        mask = _additive(key_padding_mask, q.dtype)[:, None, None, :]
+        mask = additive(key_padding_mask, q.dtype)[:, None, None, :]
     if attn_mask is not None:
-        pairs = _additive(attn_mask, q.dtype)[None, None, :, :]
+        pairs = additive(attn_mask, q.dtype)[None, None, :, :]
         mask = pairs if mask is None else mask + pairs
     return mask
 
 
-def _additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
+def additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """A mask as the numbers to add to the scores."""
     if mask.is_floating_point():
         return mask.to(dtype)
     return torch.zeros_like(mask, dtype=dtype).masked_fill(mask, -torch.inf)  # exp(-inf) = 0 after the softmax

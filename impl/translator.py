@@ -15,7 +15,7 @@ from .checks import check_shape
 from .decoder import TransformerDecoder, TransformerDecoderLayer
 from .dictionary import PAD
 from .encoder import TransformerEncoder, TransformerEncoderLayer
-from .masks import get_padding_mask, get_upper_triangular
+from .masks import additive, get_padding_mask, get_upper_triangular
 from .positions import sinusoids
 
 
@@ -70,12 +70,13 @@ class Translator(nn.Module):
         """Logits for the positions of `tgt` that `cache` has not seen: all of them, if there is none."""
         check_shape("tgt", tgt, batch=src.size(0), tgt=None)
         start = 0 if cache is None else cache.length(self.decoder.layers[0].get_submodule("self_attn"))
+        # The causal mask also hides the target's padding, which comes after every real word. The last word sees all.
+        causal = get_upper_triangular(tgt.size(1), device=tgt.device)[start:] if start < tgt.size(1) - 1 else None
         output = self.decoder(
             self.embed(self.tgt_word_emb, tgt[:, start:], start),
             memory[:0] if start else memory,  # after the first call, the cache holds the whole source
-            # The causal mask also hides the target's padding, which comes after every real word.
-            tgt_mask=get_upper_triangular(tgt.size(1), device=tgt.device)[start:],
-            memory_key_padding_mask=get_padding_mask(src),
+            tgt_mask=causal,
+            memory_key_padding_mask=additive(get_padding_mask(src), memory.dtype),
             cache=cache,
         )
         # The head shares the embedding's matrix: a word's score is how well its vector matches the output.

@@ -80,7 +80,8 @@ def test_no_state_survives_decoding(impl):
     model, first, second = talkative_translator(impl), sentences([1, 5, 3, 4]), sentences([1, 5, 3, 4], seed=1)
     fresh = copy.deepcopy(model)
     impl.greedy_decode(model, first, 8)
-    assert_equal(model(second, first), fresh(second, first))
+    with torch.no_grad():
+        assert_equal(model(second, first), fresh(second, first))
     assert_equal(impl.greedy_decode(model, second, 8), impl.greedy_decode(fresh, second, 8))
 
 
@@ -122,5 +123,5 @@ def test_decoding_is_in_eval_mode_and_restores_the_mode(impl):
     """Decoding runs in eval mode without gradients, and gives the model its mode back."""
     for training in True, False:
         model = ScriptedTranslator([3, EOS, 4, 5]).train(training)
-        impl.greedy_decode(model, sentences([1]), 4)
+        assert not impl.greedy_decode(model, sentences([1]), 4).is_inference(), "the result cannot be trained on"
         assert (set(model.modes), model.training) == ({(False, False)}, training)

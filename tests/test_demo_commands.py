@@ -102,6 +102,11 @@ def test_output_stays_aligned_with_standard_input(model, monkeypatch):
     ]
 
 
+def test_output_is_utf8_whatever_the_locale(model):
+    result = CliRunner(charset="ascii").invoke(cli.app, ["translate", "--model", str(model), "One two."])
+    assert result.stdout_bytes.decode().strip() == "一二。"
+
+
 def test_standard_input_must_be_utf8(model):
     result = command("translate", "--model", model, stdin="One.\n你好\n".encode("gbk"))
     assert_error(result, "standard input, line 2: not UTF-8")
@@ -116,7 +121,7 @@ def test_a_translation_that_hits_the_limit_says_so(model):
 
 
 def test_swap_trains_the_other_direction(corpus, tmp_path):
-    assert train(corpus, tmp_path, "--swap").exit_code == 0
+    assert "First pair: 一。 -> One.\n" in train(corpus, tmp_path, "--swap").stderr
     run = checkpoint.load(tmp_path)
     assert "一" in run.src_dict.w2i and {" One", " one"} <= set(run.tgt_dict.w2i)
 

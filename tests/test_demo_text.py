@@ -84,6 +84,17 @@ def test_a_spreadsheets_quoting_is_undone(read):
     assert read("a.csv", '"two\nlines",两行\n') == [("two lines", "两行")]
 
 
+def test_quotes_around_every_sentence_of_a_file_are_undone(read):
+    quoted = '"Hi."\t"你好。"\t3\n\n"""No."""\t"不。"\n'
+    assert read("a.tsv", quoted) == [PAIRS[0], PAIRS[2]]
+    assert read("a.tsv", quoted + "Go.\t走。\n")[0] == ('"Hi."', '"你好。"')
+
+
+def test_a_title_line_does_not_pass_for_the_header(read):
+    with pytest.raises(InputError, match="line 1: no target"):
+        read("a.csv", "My sentences,\nEnglish,Chinese\n" + CSV, header=True)
+
+
 def test_header_and_swap(read):
     assert read("a.tsv", "\nEnglish\tChinese\n" + TSV, header=True, swap=True) == [pair[::-1] for pair in PAIRS]
 
@@ -94,7 +105,8 @@ def test_header_and_swap(read):
         ("a.tsv", "a\tb\n\nc\n", "line 3: no target; expected a source, a tab and a target"),
         ("a.tsv", "a\t \tcredit\n", "line 1: no target"),
         ("a.tsv", "\tb\n", "line 1: no source"),
-        ("a.csv", "a;b\n", "line 1: no target; expected a source, a comma and a target"),
+        ("a.csv", "a;b\n", "line 1: no target; expected a source, a comma and a target, but found a semicolon"),
+        ("a.txt", "a,b\n", "line 1: no target; .* but found a comma"),
         ("a.csv", '"a\nb",c\nHi, Tom.,你好\n', "line 3: 3 columns where the first row has 2; in CSV, put a sentence"),
         ("a.csv", 'a,b\n"Run," he said.,跑\n', "line 2: .* in CSV, put a sentence"),
         ("a.csv", 'a,b\n"open,c\nd,e\n', "line 2: unexpected end of data"),

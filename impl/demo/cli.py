@@ -18,7 +18,7 @@ from . import checkpoint
 from .corpus import decode, read_pairs
 from .errors import InputError
 from .examples import prepare
-from .progress import finish_run, open_run
+from .progress import SAVE_EVERY, finish_run, open_run
 from .run import Recipe
 from .scores import score
 from .text import clean
@@ -30,6 +30,11 @@ Seed = Annotated[int, Option(min=0, max=2**32 - 1, help="Decides the first weigh
 Device = Annotated[str, Option(help="A torch device, such as cpu or cuda.")]
 
 app = typer.Typer(help="Train and run a hand-written Transformer.", add_completion=False, no_args_is_help=True)
+
+
+@app.callback()
+def write_utf8() -> None:
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]  # like the input, whatever the locale
 
 
 @app.command()
@@ -70,7 +75,7 @@ def train(
     layers: Annotated[int, Option(min=1, max=12, help="Layers in each stack.")] = Recipe.layers,
     vocabulary: Annotated[int, Option(min=1, help="Most distinct tokens on each side.")] = Recipe.vocabulary,
     max_length: Annotated[int, Option(min=1, max=2048, help="Most tokens in a sentence.")] = Recipe.max_length,
-    save_every: Annotated[int, Option(min=1, help="Steps between checkpoints.")] = 250,
+    save_every: Annotated[int, Option(min=1, help="Steps between checkpoints.")] = SAVE_EVERY,
     seed: Seed = Recipe.seed,
     device: Device = "cpu",
 ) -> None:
@@ -79,8 +84,10 @@ def train(
         if width % Recipe.heads:
             raise InputError(f"--width is {width}, expected a multiple of {Recipe.heads}")
         where = _device(device)
-        examples = prepare(read_pairs(pairs, header=header, swap=swap), max_length)
+        rows = read_pairs(pairs, header=header, swap=swap)
+        examples = prepare(rows, max_length)
         test_pairs = read_pairs(test, header=header, swap=swap) if test else []  # a bad file fails before training
+        _say(f"First pair: {rows[0].source:.60} -> {rows[0].target:.60}")  # shows a header or swapped columns
         _say(f"{len(examples.training)} pairs for training, {len(examples.validation)} for validation.")
         if examples.too_long:
             _say(f"Left out, over --max-length {max_length}: {_count(examples.too_long)}.")
@@ -116,7 +123,7 @@ def translate(
                 number += 1
                 for warning in warnings:
                     _say(f"line {number}: {warning}")
-                typer.echo(clean(text).encode())  # UTF-8 like the input, whatever the locale
+                typer.echo(clean(text))
 
 
 def _standard_input() -> Iterator[str]:

@@ -11,8 +11,12 @@ from .errors import InputError
 from .text import clean
 
 MAX_BYTES = 100 * 10**6
+_SEPARATORS = {"\t": "tab", ";": "semicolon", ",": "comma"}
 # A spreadsheet saves `"Hi," I said.` as `"""Hi,"" I said."`. No sentence looks like that.
-_SPREADSHEET_QUOTED = re.compile(r'"(?:[^"]*"")+[^"]*"')
+_QUOTED_WITH_QUOTES = re.compile(r'"(?:[^"]*"")+[^"]*"')
+# Other programs quote every sentence of the file.
+_QUOTED = re.compile(r'"(?:[^"]|"")*"')
+_QUOTED_ROW = re.compile(r' *"[^\t]*" *\t *"[^\t]*" *(?:\t|$)')
 
 
 class Pair(NamedTuple):
@@ -32,16 +36,11 @@ def read_pairs(path: Path, *, header: bool = False, swap: bool = False) -> list[
     for line, fields in _csv_rows(lines, path) if is_csv else _tsv_rows(lines):
         if not any(map(clean, fields)):
             continue
-        if header:
-            header = False
-            continue
         source, target = map(clean, [*fields, ""][:2])
-        if not (source and target):
-            raise InputError(
-                f"{path}, line {line}: no {'target' if source else 'source'};"
-                f" expected a source, a {'comma' if is_csv else 'tab'} and a target"
-            )
+        if not (source and target):  # in a header too: there it shows a title line or an index column
+            raise InputError(f"{path}, line {line}: {_what_is_missing(source, fields, is_csv)}")
         pairs.append(Pair(line, target, source) if swap else Pair(line, source, target))
+    pairs = pairs[1:] if header else pairs
     if not pairs:
         raise InputError(f"{path} is empty; expected one sentence pair on each line")
     return pairs
@@ -56,11 +55,20 @@ def decode(data: bytes, name: object, first_line: int = 1) -> str:
         raise InputError(f"{name}, line {line}: not UTF-8; save it with the UTF-8 encoding") from None
 
 
+def _what_is_missing(source: str, fields: list[str], is_csv: bool) -> str:
+    separator = "comma" if is_csv else "tab"
+    found = [name for mark, name in _SEPARATORS.items() if name != separator and not fields[1:] and mark in fields[0]]
+    message = f"no {'target' if source else 'source'}; expected a source, a {separator} and a target"
+    return f"{message}, but found a {found[0]} (.csv files take commas, all others tabs)" if found else message
+
+
 def _tsv_rows(lines: io.StringIO) -> Iterator[tuple[int, list[str]]]:
-    """Quotes are part of the sentence."""
+    """Quotes are part of the sentence, unless a program has evidently added them."""
+    quoted = _QUOTED if all(map(_QUOTED_ROW.match, filter(str.strip, lines))) else _QUOTED_WITH_QUOTES
+    lines.seek(0)
     for line, text in enumerate(lines, start=1):
         fields = text.rstrip("\n").split("\t")
-        yield line, [f[1:-1].replace('""', '"') if _SPREADSHEET_QUOTED.fullmatch(f) else f for f in fields]
+        yield line, [f[1:-1].replace('""', '"') if quoted.fullmatch(f) else f for f in map(str.strip, fields)]
 
 
 def _csv_rows(lines: io.StringIO, path: Path) -> Iterator[tuple[int, list[str]]]:

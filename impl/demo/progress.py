@@ -12,6 +12,8 @@ from .errors import InputError
 from .examples import Examples
 from .run import Recipe, Run
 
+SAVE_EVERY = 250  # steps
+
 
 def open_run(directory: Path, recipe: Recipe, examples: Examples, *, overwrite: bool) -> Run:
     """The run that `directory` holds, if it is this one, or else a new run."""
@@ -35,7 +37,7 @@ def open_run(directory: Path, recipe: Recipe, examples: Examples, *, overwrite: 
     return run
 
 
-def finish_run(run: Run, directory: Path, examples: Examples, save_every: int) -> None:
+def finish_run(run: Run, directory: Path, examples: Examples, save_every: int = SAVE_EVERY) -> None:
     console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
     steps, losses = run.recipe.steps, []
     if run.step:

@@ -11,15 +11,15 @@ from ..translator import Translator
 @dataclass(frozen=True)
 class Recipe:
     seed: int = 0
-    steps: int = 4000
-    width: int = 256
+    steps: int = 6400
+    width: int = 128
     layers: int = 2
     vocabulary: int = 4000  # tokens on each side; a cap keeps the time of a step independent of the corpus
     max_length: int = 100  # tokens in a sentence, without markers
     heads: int = 4
-    dropout: float = 0.1
-    batch_tokens: int = 1200
-    learning_rate: float = 1.5e-3
+    dropout: float = 0.05
+    batch_tokens: int = 500
+    learning_rate: float = 2.5e-3
     weight_decay: float = 0.1
     label_smoothing: float = 0.1
 
@@ -36,6 +36,5 @@ class Run:
 
 
 def new_model(recipe: Recipe, src_dict: Dictionary, tgt_dict: Dictionary) -> Translator:
-    sizes = len(src_dict), len(tgt_dict), recipe.width, recipe.heads, recipe.layers, 2 * recipe.width
-    # On short sentences in bfloat16, the backward pass of torch's CPU kernel costs as much as the rest of a step.
-    return Translator(*sizes, recipe.dropout, fused=False)
+    sizes = len(src_dict), len(tgt_dict), recipe.width, recipe.heads, recipe.layers, 4 * recipe.width
+    return Translator(*sizes, recipe.dropout)

@@ -23,16 +23,13 @@ def start(recipe: Recipe, examples: Examples) -> Run:
 def train(run: Run, examples: Sequence[Example]) -> Iterator[float]:
     """Take the run's remaining steps, yielding the loss of each. The run can be saved at any yield."""
     recipe, parameters = run.recipe, list(run.model.parameters())
-    device = parameters[0].device
     optimizer = torch.optim.AdamW(parameters, betas=(0.9, 0.98), weight_decay=recipe.weight_decay, fused=True)
     optimizer.load_state_dict({**optimizer.state_dict(), "state": run.optimizer_state})
-    # The loss stays outside autocast, which would copy all the logits to float32.
-    forward = torch.autocast(device.type, torch.bfloat16, enabled=_has_bfloat16(device))(run.model)
     run.model.train()
     for batch in islice(endless_batches(examples, recipe.batch_tokens, recipe.seed), run.step, recipe.steps):
         torch.manual_seed(recipe.seed * recipe.steps + run.step)  # so dropout needs no saved state
         optimizer.param_groups[0]["lr"] = learning_rate(recipe, run.step)
-        loss = translation_loss(forward, *_ids(run, batch), recipe.label_smoothing)
+        loss = translation_loss(run.model, *_ids(run, batch), recipe.label_smoothing)
         optimizer.zero_grad()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(parameters, 1.0)
@@ -64,9 +61,3 @@ def _ids(run: Run, batch: list[Example]) -> tuple[Tensor, Tensor]:
     src = to_ids((example.source for example in batch), run.src_dict, device)
     tgt = to_ids((example.target for example in batch), run.tgt_dict, device)
     return src, tgt
-
-
-def _has_bfloat16(device: torch.device) -> bool:
-    """Where the CPU has it, bfloat16 halves the time of a step. Emulated, it is far slower than float32."""
-    capabilities: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()  # older torch cannot say
-    return device.type == "cpu" and bool(capabilities.get("avx512_bf16"))
