@@ -31,6 +31,7 @@ class Subject:
     attention_weights: Callable[[Case], Tensor] | None = None
     table: Sinusoid | None = None
     pad_id: int | None = None
+    vectors: tuple[str, ...] = ()  # the inputs of a whole model that are not token ids
     dropout: float = 0.0
     tolerance: float = EXACT
     sizes: Sizes = Sizes()
@@ -134,7 +135,7 @@ class Subject:
 
     def _draw(self, stream: str, sizes: Sizes, generator: torch.Generator) -> Tensor:
         shape, width = (sizes.batch, sizes.of(stream)), self.widths[stream]
-        if self.kind != "model":
+        if self.kind != "model" or stream in self.vectors:
             return torch.randn(*shape, width, generator=generator, dtype=torch.float64)
         return draw_tokens(*shape, width, self.pad_id, generator)
 

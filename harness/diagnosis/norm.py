@@ -103,6 +103,20 @@ RMS = Cause(
     "variant",
     ways={"": [{"centre": unchanged, "about_mean": False}]},
 )
+NO_EPS = Cause(
+    "norm.no-eps",
+    "The norm adds nothing to the variance, so a constant row gives NaN.",
+    "It should divide by sqrt(variance + eps).",
+    "Add an eps such as 1e-5 under the root.",
+    at=("sqrt", "rsqrt", "std"),
+)
+ONE_GAIN = Cause(
+    "norm.scalar-gain",
+    "The norm has one gain or bias for all features.",
+    "torch.nn's has one for each feature, so the module is compared with the formula instead.",
+    "Nothing to change.",
+    "variant",
+)
 DEVIATIONS = ways(RMS, SAMPLE_VARIANCE, EPS_OUTSIDE, DIVISOR, MEAN, AXIS, AFFINE)
 USUAL_EPS = (1e-5, 1e-6, 1e-12, 1e-8, 1e-7, 1e-9, 0.0)
 ANY_EPS = tuple(10.0**power for power in range(-16, 7))
@@ -126,7 +140,7 @@ class NormProbe:
         self.weights = {name: node.value.squeeze() for name, node in named.items() if node}
 
     def error(self, form: Norm) -> float:
-        if self.y is None or any(weight.shape != self.x.shape[-weight.ndim :] for weight in self.weights.values()):
+        if self.y is None or any(w.ndim and w.shape != self.x.shape[-w.ndim :] for w in self.weights.values()):
             return torch.inf
         return difference(form(self.weights, self.x), self.y)
 

@@ -52,6 +52,7 @@ class Borrowed:
     parameters: list[nn.Parameter]
     frozen: list[nn.Parameter]
     drawn: list[nn.Parameter]  # all but the frozen tables
+    rounding: float  # of the coarsest tensor that it came with, if that is coarser than float32
     reset: Callable[[], None]  # forget whatever calls have left in the module's attributes
 
     def randomise(self, seed: int) -> None:
@@ -70,6 +71,8 @@ def borrow(module: nn.Module) -> Iterator[Borrowed]:
     with calm(), contextlib.ExitStack() as stack:
         containers = _containers(modules)
         stack.callback(_snapshot(containers))
+        held = [*parameters, *(value for each in containers for _, value in _items(each) if isinstance(value, Tensor))]
+        halves = [torch.finfo(each.dtype).eps for each in held if each.dtype in (torch.float16, torch.bfloat16)]
         copies: dict[tuple[int, torch.Size], Tensor] = {}  # parameters that share memory go on sharing it
         for parameter in parameters:
             stack.callback(_give_back, parameter, parameter.data, parameter.grad, parameter.requires_grad)
@@ -84,7 +87,7 @@ def borrow(module: nn.Module) -> Iterator[Borrowed]:
             each.eval()
         paths = {id(member): name for name, member in found.items()}
         drawn = [parameter for parameter in parameters if id(parameter) not in tables]
-        yield Borrowed(module, paths, parameters, frozen, drawn, _snapshot(containers))
+        yield Borrowed(module, paths, parameters, frozen, drawn, max(halves, default=0.0), _snapshot(containers))
 
 
 def _widened(tensor: Tensor) -> Tensor:

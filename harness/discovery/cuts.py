@@ -96,12 +96,13 @@ class Cuts:
         found = [origin for origin in self.origins.get(node, ()) if isinstance(origin, Projection)]
         return sorted(found, key=lambda projection: projection.node.index)
 
-    def mix(self, node: Node, value: Tensor | None) -> dict[Origin, float] | None:
+    def mix(self, node: Node, value: Tensor | None) -> dict[str | Cut, float] | None:
         """The weighted sum of inputs and stage outputs that a tensor is, if it is one."""
         origins = dict.fromkeys(self.twins.get(origin, origin) for origin in self.origins.get(node, ()))
-        order = [*self.trace.inputs, *self.stages]
+        streams = {stream: canonical(root, self.sizes) for root, stream in self.roots.items()}
+        order: list[str | Cut] = [*streams, *self.stages]
         terms = [origin for origin in order if origin in origins]
-        values = [self.trace.inputs[term].value if isinstance(term, str) else term.output for term in terms]
+        values = [streams[term] if isinstance(term, str) else term.output for term in terms]
         columns = [each.flatten() for each in values if each is not None and value is not None and each.shape == value.shape]
         if value is None or not columns or len(columns) != len(origins):
             return None
@@ -212,7 +213,7 @@ class Cuts:
     def _fits(self, norm: Pointwise, node: Node, weight: Node) -> bool:
         """Whether a parameter is the norm's gain or bias, rather than something that follows the norm."""
         taken = norm.gain if node.op in ("mul", "div") else norm.bias
-        return weight.value.numel() in node.value.shape and taken in (None, weight)
+        return weight.value.numel() in (1, *node.value.shape) and taken in (None, weight)
 
     def _tidy(self) -> None:
         """Drop statistics that led to no norm, and merge a norm that is called again on the same input."""

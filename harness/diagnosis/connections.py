@@ -1,0 +1,126 @@
+"""The ways in which stages are wrongly connected."""
+
+from .causes import Cause
+
+BLOCK = "Each block should be x = norm(x + f(x)), or x = x + f(norm(x))."
+IDLE = ("parameters.unused",)
+
+RESIDUAL_MISSING = Cause(
+    "wiring.residual-missing",
+    "The {} has no residual connection.",
+    BLOCK,
+    "Add the block's input to the sublayer's output.",
+)
+FROM_NORMALISED = Cause(
+    "wiring.residual-from-normalised",
+    "The residual connection of the {} carries the normalised input.",
+    "With the norm first, it should carry the input itself: x = x + f(norm(x)).",
+    "Keep norm(x) in a variable of its own instead of overwriting x.",
+)
+RESIDUAL_STALE = Cause(
+    "wiring.residual-stale",
+    "The residual connection of the {} carries an earlier value than the previous block's result.",
+    BLOCK,
+    "Take the residual anew at the start of every block.",
+)
+RESIDUAL_SCALED = Cause(
+    "wiring.residual-scaled",
+    "The residual sum is {}.",
+    "It should be x + f(x).",
+    "Add the input and the sublayer's output once each; the sublayer may already add its input.",
+)
+NORM_MISSING = Cause(
+    "wiring.norm-missing",
+    "The {} has no norm, or the norm's result is not used.",
+    BLOCK,
+    "Call the norm and pass its result on.",
+    explains=IDLE,
+)
+NORM_ON_BRANCH = Cause(
+    "wiring.norm-before-residual",
+    "The norm falls on the output of the {}, before the residual is added.",
+    BLOCK,
+    "Move the bracket: norm(x + f(x)).",
+)
+NORM_ORDER = Cause(
+    "wiring.norm-order",
+    "The norms come first in some blocks and last in others, so one value is normalised twice and another never.",
+    BLOCK,
+    "Use one order in every block.",
+)
+NORM_REPEATED = Cause(
+    "wiring.norm-repeated",
+    "One norm is applied more than once, in addition to the others.",
+    "Each block should have one norm, and a final norm should run once, after the last layer.",
+    "Remove the extra call, or move it out of the loop.",
+    explains=("parameters.shared",),
+)
+READS_EARLY = Cause(
+    "wiring.stale-input",
+    "The {} reads an earlier value than the previous block's result.",
+    BLOCK,
+    "Pass each block the result of the one before it.",
+    explains=IDLE,
+)
+QUERY_EARLY = Cause(
+    "wiring.cross-query-too-early",
+    "The cross-attention's query is taken before the self-attention block has finished.",
+    "It should be that block's result.",
+    "Pass the self-attention block's result as the query.",
+    explains=IDLE,
+)
+UNCHAINED = Cause(
+    "wiring.layers-not-chained",
+    "Every layer reads the stack's input, so only the last one counts.",
+    "Each layer should read the output of the one before it.",
+    "In the loop, assign to the variable that is passed in: x = layer(x).",
+    explains=(*IDLE, "wiring.result-unused", "wiring.residual-stale", "wiring.norm-missing"),
+)
+DISCARDED = Cause(
+    "wiring.result-unused",
+    "The {} is computed, and its result is thrown away.",
+    BLOCK,
+    "Assign the result and pass it on.",
+    explains=IDLE,
+)
+PARALLEL = Cause(
+    "wiring.parallel",
+    "Attention and feed-forward run side by side on the same input.",
+    "torch.nn runs them in series, so the module is compared with the formula instead.",
+    "Nothing to change.",
+    "variant",
+)
+ORDER = Cause(
+    "wiring.order",
+    "The sublayers run in the order {}.",
+    "Self-attention should come first, then cross-attention if there is one, then the feed-forward.",
+    "Reorder the blocks.",
+)
+WRONG_INPUT = Cause(
+    "wiring.attention-inputs",
+    "{}.",
+    "Queries should come from the sequence that asks; keys and values both from the sequence that is attended to.",
+    "Pass each projection its own input.",
+    explains=("attention.equal-lengths", "mask.ignored", "unchecked.mask"),
+)
+MEMORY_UNREAD = Cause(
+    "wiring.memory-unread",
+    "The decoder does not read the encoder's output: {}.",
+    "Cross-attention should take its keys and values from the encoder's final output.",
+    "Pass the encoder's result to the decoder, and use it as key and value.",
+    explains=(*IDLE, "mask.ignored", "unchecked.mask", "wiring.result-unused", "wiring.norm-missing"),
+)
+STRAY_ACTIVATION = Cause(
+    "wiring.stray-activation",
+    "An activation, {}, acts outside the feed-forward's two projections.",
+    "The only activation should stand between them: W2 activation(W1 x + b1) + b2.",
+    "Move it between the two projections, or remove it.",
+    explains=("feedforward.no-activation",),
+)
+SCRAMBLED = Cause(
+    "layout.reshape",
+    "A reshape from {} stands where a transpose is needed, so rows and positions are mixed.",
+    "Every vector should stay with its row and its position.",
+    "Use `transpose(0, 1)` to change between batch first and sequence first.",
+    explains=("unexplained", "unchecked.unreadable", "mask.ignored", "unchecked.mask", "positions.numbering"),
+)

@@ -1,0 +1,127 @@
+"""Hand a module one mask at a time, and see from its trace what each attention makes of it."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ..core.case import SITES, Case, additive
+from ..core.compare import COARSE, difference
+from ..core.formula import Attention
+from ..discovery.cuts import Cuts, Sublayer
+from ..discovery.trace import Trace
+from . import scores
+from .attention import Heads, weak_fills
+from .causes import Cause
+from .fit import Deviation, changed, ways
+from .stages import Explained
+
+PLACEMENT = Cause(
+    "mask.placement",
+    "The mask {}.",
+    "Each row's mask should fall on that row's keys, in every head.",
+    "Shape it [batch, 1, 1, key] or [batch, 1, query, key]; over batch x heads, use `repeat_interleave`.",
+    ways={
+        "is tiled over the heads instead of interleaved, so rows get each other's masks": [
+            {"place": lambda mask, heads: mask.repeat(heads, 1, 1, 1).view(len(mask), heads, *mask.shape[2:])},
+            {"place": lambda m, h: m.repeat_interleave(h, 0).view(h, len(m), *m.shape[2:]).transpose(0, 1)},
+        ],
+        "is one axis short, so its rows land on the heads": [{"place": lambda mask, heads: mask.transpose(0, 1)}],
+        "of the first row is used for all rows": [{"place": lambda mask, heads: mask[:1]}],
+        "reaches the first head only": [
+            {"place": lambda mask, heads: torch.cat([mask, *[torch.zeros_like(mask)] * (heads - 1)], 1)}
+        ],
+        "is transposed, so a causal mask hides the past": [{"place": lambda mask, heads: mask.mT}],
+        "is shifted by one key, so a causal mask shows each word the next": [
+            {"place": lambda mask, heads: torch.nn.functional.pad(mask, (1, -1))}
+        ],
+    },
+    at=("repeat", "unsqueeze", "masked_fill", "add"),
+    explains=("mask.padding-unmasked",),
+)
+QUERY_AXIS = Cause(
+    "mask.on-queries",
+    "The padding mask blocks queries instead of keys, so real words still attend to padding.",
+    "It should fall on the key axis.",
+    "Shape it [batch, 1, 1, key].",
+    at=("masked_fill", "add"),
+    explains=("mask.padding-unmasked",),
+)
+INVERTED = Cause(
+    "mask.inverted",
+    "An attention reads the mask the other way round from {}, so it attends to just what should be hidden.",
+    "The code that builds a mask and every attention that reads it should agree on what True means.",
+    "Negate the mask where it is built, or where it is applied.",
+    at=("masked_fill", "add"),
+    explains=("mask.padding-unmasked",),
+)
+OBEYS, IGNORES, INVERTS, ON_QUERIES, DROPS_CAUSAL, DEVIATES, UNKNOWN = range(7)
+
+
+@dataclass(frozen=True)
+class Answer:
+    stage: Explained
+    site: str
+    reaction: int
+    deviation: Deviation | None = None
+    picture: tuple[Tensor, Tensor] | None = None
+
+
+@dataclass(frozen=True)
+class Listener:
+    """The explained attentions of a module, to be recognised again in other traces."""
+
+    attentions: list[tuple[Explained, str]]  # with their sites
+
+    def answers(self, trace: Trace, hidden: Callable[[str], Tensor | None], keyed: str | None) -> list[Answer] | None:
+        """`hidden(site)` is the mask under test; `keyed` names the stream if it is a padding mask."""
+        cuts = Cuts.of(trace).attentions
+        shapes = [[len(cut.firsts) for cut in each] for each in (cuts, [s.cut for s, _ in self.attentions])]  # type: ignore[attr-defined]
+        if shapes[0] != shapes[1]:
+            return None
+        known: dict[str, Deviation] = {}
+        pairs = zip(self.attentions, cuts, strict=True)
+        return [_answer(stage, site, cut, trace.case, hidden(site), keyed, known) for (stage, site), cut in pairs]
+
+
+def _answer(
+    stage: Explained, site: str, cut: Sublayer, case: Case, hidden: Tensor | None, keyed: str | None, known: dict[str, Deviation]
+) -> Answer:
+    assert stage.fit and stage.packing
+    heads, form = Heads.of(cut, stage.packing), stage.fit.form
+    clear = case.unmasked().bias(site)
+    real = torch.ones(clear.shape[0], clear.shape[2], dtype=torch.bool)
+    if keyed == SITES[site][0] and keyed in case.padding:
+        real = ~case.padding[keyed]
+
+    def error(form: Attention, bias: Tensor) -> float:
+        rows = real & ~form.mask(bias).isneginf().all(-1)[:, 0]  # what a query without keys gets is no fault
+        return heads.error(form, bias, rows) if rows.any() else torch.inf
+
+    unmasked = error(form, clear)
+    fits = hidden is not None and hidden.shape[3] == clear.shape[3] and hidden.shape[2] in (1, clear.shape[2])
+    if hidden is None or not fits:
+        return Answer(stage, site, IGNORES if unmasked <= COARSE else UNKNOWN)
+    bias, opposite = clear + additive(hidden), clear + additive(~hidden)
+    errors = {OBEYS: error(form, bias), IGNORES: unmasked, INVERTS: error(form, opposite)}
+    errors[DROPS_CAUSAL] = error(replace(form, built_in=None), bias) if form.built_in else torch.inf
+    expected = heads.by(form, bias)
+    picture = None if expected is None else (expected[-1], heads.merged[-1])
+    reaction = min(errors, key=lambda each: max(errors[each], 1e-12))
+    if errors[reaction] <= COARSE:
+        unchanged = heads.by(form, clear)
+        if reaction == IGNORES and unchanged is not None and difference(unchanged, heads.merged) > COARSE:
+            reaction = ON_QUERIES
+        return Answer(stage, site, reaction, picture=picture)
+    for deviation in _deviations(form, lambda form: error(form, bias), known):
+        if error(changed(form, [deviation]), bias) <= COARSE:
+            known[site] = deviation
+            return Answer(stage, site, DEVIATES, deviation, picture)
+    return Answer(stage, site, UNKNOWN)
+
+
+def _deviations(form: Attention, error: Callable[[Attention], float], known: dict[str, Deviation]) -> Iterator[Deviation]:
+    yield from list(known.values())
+    yield from ways(PLACEMENT, scores.MASK_LATE)
+    yield from weak_fills(form, error)

@@ -1,0 +1,259 @@
+"""Explain a positional encoding: what it does to the words, and which table it adds."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from ..core.compare import COARSE, difference
+from ..core.formula import Sinusoid, unchanged
+from ..discovery.ops import Place
+from ..discovery.trace import Trace, ancestors
+from .causes import UNEXPLAINED, UNREADABLE, Cause, Finding
+from .fit import Deviation, Fit, best, changed, solve, together, ways
+
+FORMULA = "It should be PE(p, 2i) = sin(p / 10000^(2i / width)) and PE(p, 2i + 1) = cos(p / 10000^(2i / width))."
+BLIND = "Each word should get the row of its own place in the sentence."
+
+BY_ROW = Cause(
+    "positions.by-batch-row",
+    "Positions are indexed by the row of the batch, so all words of a sentence get the same one and word order is invisible.",
+    BLIND,
+    "Slice the table along the axis that attention runs on: for [batch, length, width], add `pe[: x.size(1)]`.",
+)
+CONSTANT = Cause("positions.constant", "Every word gets the same row of the table.", BLIND, "Add a slice of the table, `pe[:length]`.")
+MISSING = Cause(
+    "positions.missing",
+    "No positions are added to {}, so attention cannot see word order.",
+    BLIND,
+    "Add a positional encoding to the embeddings, and use the sum.",
+    explains=("parameters.unused",),
+)
+COMBINED = Cause(
+    "positions.not-added",
+    "The table {}.",
+    "It should be added to them.",
+    "Return x + pe[:length].",
+    explains=("parameters.unused", "gradient.detached"),
+)
+INPUT_SCALE = Cause(
+    "positions.input-scale",
+    "The words are multiplied by {} before positions are added.",
+    "They should be left alone, or multiplied by sqrt(width) once.",
+    "Correct the factor.",
+)
+NUMBERING = Cause(
+    "positions.numbering",
+    "The words get the table's rows {}.",
+    BLIND,
+    "Number the words with `torch.arange(length)`.",
+)
+EXPONENT = Cause(
+    "positions.exponent",
+    "The exponent is {}.",
+    FORMULA,
+    "With `i = arange(0, width, 2)`, the exponent is `i / width` for both the sine and the cosine.",
+    ways={
+        "doubled: 4i / width, as when an index that steps by two is doubled again": [
+            {"exponent": lambda channel, pair, width: 4 * pair / width}
+        ],
+        "doubled: 2 * channel / width, which counts channels where the formula counts pairs": [
+            {"exponent": lambda channel, pair, width: 2 * channel / width}
+        ],
+        "channel / width, so each cosine has another frequency than its sine": [
+            {"exponent": lambda channel, pair, width: channel / width}
+        ],
+        "halved: i / width, which equals a base of 100": [{"exponent": lambda channel, pair, width: pair / width}],
+        "rounded down by an integer division": [
+            {"exponent": lambda channel, pair, width: 2 * pair // width},
+            {"exponent": lambda channel, pair, width: 2 * channel // width},
+            {"exponent": lambda channel, pair, width: 4 * pair // width},
+        ],
+        "never divided by the width, or divided outside the power": [
+            {"exponent": lambda channel, pair, width: 2.0 * pair},
+            {"exponent": lambda channel, pair, width: 2 * pair - math.log(width, 10000)},
+            {"exponent": lambda channel, pair, width: 2 * pair + math.log(width, 10000)},
+        ],
+    },
+)
+ANGLE = Cause(
+    "positions.angle",
+    "The angle is {}.",
+    FORMULA,
+    "Divide the position by `10000 ** exponent`, or multiply it by `exp(-log(10000) * exponent)`.",
+    ways={
+        "the position times base^exponent, as when a minus sign is lost": [{"angle": lambda p, e, base: p * base**e}],
+        "computed with base and exponent exchanged": [
+            {"angle": lambda p, e, base: p * e**base},
+            {"angle": lambda p, e, base: p * (e * math.log(base)).neg()},
+        ],
+        "(position / base)^exponent": [{"angle": lambda p, e, base: (p / base) ** e}],
+        "the position itself in every channel": [{"angle": lambda p, e, base: p + 0 * e}],
+    },
+)
+WAVES = Cause(
+    "positions.waves",
+    "The table has {}.",
+    FORMULA,
+    "Write sines to `pe[:, 0::2]` and cosines to `pe[:, 1::2]`.",
+    ways={
+        "sines in all channels": [{"waves": (torch.sin, torch.sin)}],
+        "cosines in all channels": [{"waves": (torch.cos, torch.cos)}],
+        "zeros in every second channel": [
+            {"waves": waves}
+            for wave in (torch.sin, torch.cos)
+            for waves in ((wave, torch.zeros_like), (torch.zeros_like, wave))
+        ],
+        "raw angles in some channels": [
+            {"waves": waves} for waves in ((unchanged, unchanged), (torch.sin, unchanged), (unchanged, torch.cos))
+        ],
+    },
+)
+BASE = Cause("positions.base", "The base is {}, not 10000.", FORMULA, "Use 10000, or allow this cause if you meant it.")
+GAIN = Cause(
+    "positions.gain",
+    "The table is added {} times.",
+    "It should be added once, after any scaling of the words.",
+    "Scale the embeddings first, then add the table once.",
+)
+ARRANGED = Cause(
+    "positions.arrangement",
+    "The table has {}.",
+    "The paper interleaves them, sine first. A trained model can use either.",
+    "Nothing to change.",
+    "variant",
+    ways={
+        "its sines and cosines in two halves": [
+            {"halves": True},
+            {"halves": True, "waves": (torch.cos, torch.sin)},
+            {"halves": True, "exponent": lambda channel, pair, width: pair / max(width // 2 - 1, 1)},
+        ],
+        "each cosine before its sine": [{"waves": (torch.cos, torch.sin)}],
+    },
+)
+LEARNED = Cause(
+    "positions.learned",
+    "The positions are learned, so there is no formula to compare them with.",
+    "Each place gets a vector of its own, which is all that is needed.",
+    "Nothing to change.",
+    "variant",
+)
+DEVIATIONS = ways(ARRANGED, EXPONENT, ANGLE, WAVES)
+ANY_BASE = tuple(10.0 ** (power / 2) for power in range(1, 19))
+
+
+def table_error(form: Sinusoid, table: Tensor) -> float:
+    """Relative to each angle, because a float32 table is off by one rounding of it."""
+    angles = replace(form, waves=(unchanged, unchanged), gain=1.0)(*table.shape).abs()
+    error = float(((form(*table.shape) - table).abs() / (1 + angles.clamp(max=1e5)) / abs(form.gain)).max())
+    return error if math.isfinite(error) else math.inf
+
+
+def _fits(table: Tensor) -> Iterator[Fit[Sinusoid]]:
+    def fit(base: Sinusoid, *deviations: Deviation) -> Fit[Sinusoid]:
+        return Fit(base, deviations, table_error(changed(base, deviations), table))
+
+    bases = [Sinusoid(first=first) for first in range(3)]
+    for count in range(3):
+        yield from (fit(base, *chosen) for base in bases for chosen in together(DEVIATIONS, count))
+        for chosen in together(DEVIATIONS, count - 1) if count else ():
+            form = changed(Sinusoid(), chosen)
+            gain = float(f"{table.norm() / form(*table.shape).norm():.7g}") or 1.0
+            yield fit(bases[0], *chosen, Deviation(GAIN, f"{gain:.4g}", {"gain": gain}))
+            base, _ = solve(lambda base: table_error(replace(form, base=base), table), ANY_BASE)  # noqa: B023
+            yield fit(bases[0], *chosen, Deviation(BASE, f"{base:g}", {"base": base}))
+
+
+@dataclass
+class Positions:
+    """Read from two traces of the encoding alone: one on zeros and one on random words."""
+
+    silent: Trace
+    spoken: Trace
+    expected_in: str | None  # where positions are due, if the module is known to need them
+    rounding: float = 0.0  # of a table that is stored in half precision
+    findings: list[Finding] = field(default_factory=list)
+    fit: Fit[Sinusoid] | None = None
+    learned: bool = False
+
+    def __post_init__(self) -> None:
+        x = self.spoken.case.x
+        self.table = self.silent.output.value.expand_as(x)
+        words = self.spoken.output.value - self.table
+        self.scale = float((words * x).sum() / x.square().sum())
+        self.returns_table = not self.spoken.output.streams
+        joins = [n for n in self.spoken.nodes if n.streams and any(p.value.ndim and not p.streams for p in n.parents)]
+        self.place = joins[-1].place if joins else self.spoken.output.place
+        if (words - self.scale * x).abs().max() > COARSE * x.abs().max():
+            self._not_a_sum(self.spoken.output.value / x)
+        elif not self.table.any():
+            self._nothing_added(any(node.op == "add" for node in joins))
+        else:
+            self._judge_table()
+            self._judge_scale()
+
+    def _say(self, cause: Cause, detail: object, evidence: str) -> None:
+        finding = cause.seen(detail, evidence, [self.place or Place()], "positions")
+        expected = self.fit.intended if self.fit else Sinusoid()
+        finding.picture = None if self.learned else (expected(*self.table.shape[1:]), self.table[0])
+        self.findings.append(finding)
+
+    def _sinusoid(self, table: Tensor) -> Fit[Sinusoid] | None:
+        rounded = (replace(fit, error=max(fit.error - self.rounding, 0)) for fit in _fits(table))
+        return best(rounded, 1e-6)
+
+    def _not_a_sum(self, ratio: Tensor) -> None:
+        if self._sinusoid(ratio[0]):
+            self._say(COMBINED, "multiplies the words", "Confirmed: output / input is the sinusoidal table.")
+        else:
+            self.findings.append(UNREADABLE.seen("it holds no attention with projections, and adds no positions"))
+
+    def _nothing_added(self, computed: bool) -> None:
+        if self.expected_in or computed:
+            self._say(MISSING, self.expected_in or "the input", "Observed: words of zeros come out as zeros.")
+        else:
+            self.findings.append(UNREADABLE.seen("it holds no attention with projections, and adds no positions"))
+
+    def _judge_scale(self) -> None:
+        root = self.table.shape[-1] ** 0.5
+        if self.returns_table or any(each.cause.blocks for each in self.findings):
+            return
+        if abs(self.scale) < COARSE:
+            self._say(COMBINED, "replaces the words", "Observed: the output does not depend on the input.")
+        elif not any(math.isclose(self.scale, usual, rel_tol=1e-2) for usual in (1, root)):
+            self._say(INPUT_SCALE, f"{self.scale:.4g}", "Confirmed: the output is that multiple of the input, plus the table.")
+
+    def _judge_table(self) -> None:
+        table, by_place = self.table[0], difference(self.table, self.table[:, :1].expand_as(self.table)) > COARSE
+        by_row = difference(self.table, self.table[:1].expand_as(self.table)) > COARSE
+        stored = [node for node in ancestors([self.silent.output]) if node.parameter is not None]
+        if by_row and by_place:
+            self._say(UNEXPLAINED, "The positions differ from row to row", "Observed on words of zeros.")
+            return
+        if not (by_row or by_place):
+            if self.expected_in or table_error(Sinusoid(), table[:1]) < COARSE:
+                self._say(CONSTANT, "", "Observed: on words of zeros, every position comes out the same.")
+            else:
+                self.findings.append(UNREADABLE.seen("it holds no attention with projections, and adds no positions"))
+            return
+        table = self.table[:, 0] if by_row else table
+        self.fit = self._sinusoid(table)
+        self.learned = not self.fit and bool(stored) and not 0.999 < float(table.abs().max()) <= 1
+        if by_row:
+            self._say(BY_ROW, "", "Observed: on words of zeros, the output changes from row to row and never along a row.")
+        if self.fit:
+            for each in self.fit.deviations:
+                self._say(each.cause, each.detail, f"Confirmed: with that change the formula reproduces the table to {max(self.fit.error, 1e-16):.0e}.")
+        elif not self.learned:
+            self._judge_unknown(table)
+
+    def _judge_unknown(self, table: Tensor) -> None:
+        distances = torch.cdist(table, Sinusoid()(1024, table.shape[-1]), compute_mode="donot_use_mm_for_euclid_dist")
+        if bool((distances.amin(1) < 1e-3).all()):
+            self._say(NUMBERING, ", ".join(map(str, distances.argmin(1).tolist())), "Confirmed: those rows reproduce it.")
+        elif self.expected_in or 0.9 < float(table.abs().max()) <= 1:
+            self._say(UNEXPLAINED, "The positional table differs from the formula", "Observed on words of zeros.")
+        else:
+            self.findings.append(UNREADABLE.seen("it holds no attention, and what it adds is no sinusoid"))

@@ -1,0 +1,276 @@
+"""Find the calls that a module accepts. Argument names order the tries; what runs decides."""
+
+import contextlib
+import copy
+import inspect
+import itertools
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..core.case import Sizes
+from .borrow import Borrowed, calm
+from .channel import ADDITIVE, ATTEND, OPPOSITE, Channel
+from .convention import BATCH_FIRST, NONE, SEQUENCE_FIRST, UNBATCHED, Convention, Filler, Source
+from .ends import lookup
+from .hints import Hints, likely_lengths, likely_widths
+from .ops import Widen, leaves
+from .trace import Trace, ancestors
+
+SIDE_INPUT = re.compile(r"mask|pad|len(s|gths?)?$|pos|cache|past|bias|label|type|segment|seg_|freq|index", re.I)
+PATTERNS = [
+    ("x",),
+    ("x", "memory"),
+    ("memory", "x"),
+    ("x", "memory", "value"),
+    ("memory", "value", "x"),
+    ("memory", "x", "value"),
+]
+FEW_IDS = 6  # until a trace shows the size of the embedding
+TRIES = 6000
+REFUSALS = (Exception, SystemExit)
+
+
+class Uncallable(Exception):
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
+
+
+class Progress(Widen):
+    """Counts torch calls: the further a call gets before it fails, the closer it is to the right one."""
+
+    calls = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.calls += 1
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+def signature_of(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    everything = inspect.signature(function.forward if isinstance(function, nn.Module) else function).parameters
+    named = {name: p for name, p in everything.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+    if not named and everything:
+        return {f"arg{n}": inspect.Parameter(f"arg{n}", inspect.Parameter.POSITIONAL_ONLY, default=None) for n in range(3)}
+    return named
+
+
+def distinct_sizes(width: int) -> Sizes:
+    """None divides the width, so none can be taken for the number of heads or for their width."""
+    return Sizes(*[size for size in (3, 5, 7, 11, 13, 17, 19) if width % size][:3])
+
+
+@dataclass
+class Search:
+    module: nn.Module
+    hints: Hints
+    run: Callable[[Convention], object]
+    tries: int = 0
+    furthest: tuple[int, BaseException] = (-1, TypeError("it takes no input"))
+    example: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.function = partial(self.hints.call, self.module) if self.hints.call else self.module
+        self.parameters = signature_of(self.function)
+        if self.hints.example:
+            args, kwargs = self.hints.example
+            self.example = dict(zip(self.parameters, args, strict=False)) | kwargs
+            for name in self.example:
+                usual = inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY)
+                self.parameters[name] = self.parameters.get(name, usual).replace(default=usual.empty)
+        self.fixed = {name: Filler.of(value) for name, value in self.example.items() if not list(leaves(value))}
+        self.widths = likely_widths(self.module)
+        self.shown = [x for x in self.example.values() if isinstance(x, Tensor) and x.ndim in (2, 3)]
+        self.widths = list(dict.fromkeys([x.shape[-1] for x in self.shown[:3] if x.is_floating_point()] + self.widths))
+
+    def rounds(self) -> Iterator[list[Convention]]:
+        """Calls that run, a round at a time. Each round allows the module to be stranger."""
+        layouts, usual = (BATCH_FIRST, SEQUENCE_FIRST), distinct_sizes(self.widths[0])
+        yield self._running(self._conventions(distinct_sizes, layouts))
+        yield self._running(self._conventions(distinct_sizes, layouts, other_widths=True))
+        yield self._running(self._conventions(lambda _: replace(usual, memory_length=usual.length), layouts))
+        yield self._running(self._conventions(lambda width: replace(distinct_sizes(width), batch=1), (UNBATCHED,)))
+        yield self._running(self._tables())
+        for sizes in self._odd_sizes(usual):
+            yield self._running(self._conventions(lambda _, sizes=sizes: sizes, layouts))  # type: ignore[misc]
+        yield self._running(self._conventions(distinct_sizes, layouts, anywhere=True))
+
+    def _odd_sizes(self, usual: Sizes) -> Iterator[Sizes]:
+        for axis in (0, 1) if self.shown else ():
+            lengths = [x.shape[1 - axis] for x in self.shown[:2]]
+            yield from {Sizes(self.shown[0].shape[axis], *pair): 0 for pair in itertools.product(lengths, repeat=2)}
+        yield from (Sizes(), Sizes(3, 5, 5), Sizes(2, 3, 4))
+        for length in likely_lengths(self.module, self.widths[0]):
+            batch, other = [size for size in (usual.batch, usual.memory_length, usual.length) if size != length][:2]
+            yield from (Sizes(batch, length, other), Sizes(batch, length, length), Sizes(batch, other, length))
+
+    def _assignments(self, anywhere: bool) -> Iterator[dict[str, str]]:
+        free = [name for name, p in self.parameters.items() if name not in self.fixed and p.default in (p.empty, None)]
+        names = [name for name in free if anywhere or name == free[0] or not SIDE_INPUT.search(name)][:7]
+        for pattern in PATTERNS if names else ():
+            for others in itertools.combinations(names[1:], len(pattern) - 1):
+                yield dict(zip((names[0], *others), pattern, strict=True))
+
+    def _conventions(
+        self, sizes: Callable[[int], Sizes], layouts: tuple[str, ...], other_widths: bool = False, anywhere: bool = False
+    ) -> Iterator[Convention]:
+        required = {name: NONE for name, p in self.parameters.items() if p.default is p.empty}
+        for width, streams in itertools.product(self.widths, list(self._assignments(anywhere))):
+            names = [stream for stream in ("x", "memory", "value") if stream in streams.values()]
+            choices: list[tuple[tuple[int, ...], tuple[str, ...]]] = [((width,) * len(names), ())]
+            if other_widths:
+                others = itertools.product(self.widths[:4], repeat=len(names) - 1)
+                choices = [((width, *rest), ()) for rest in others if set(rest) - {width}]
+            elif len(names) < 3 and width == self.widths[0]:
+                choices += [((FEW_IDS,) * len(names), tuple(names))] + [((FEW_IDS, width), ("x",))] * (len(names) == 2)
+            for (widths, tokens), layout in itertools.product(choices, layouts):
+                arguments = {**required, **self.fixed, **streams}
+                by_stream = dict(zip(names, widths, strict=True))
+                yield Convention(self.function, self.parameters, arguments, by_stream, tokens, layout, sizes(width))
+
+    def _tables(self) -> Iterator[Convention]:
+        """A positional table may be asked for by its sizes alone."""
+        names = [name for name, p in self.parameters.items() if p.default is p.empty] or list(self.parameters)[:1]
+        wide = Filler(lambda case: case.x.shape[-1])
+        for width in self.widths:
+            for length in (Filler(lambda case: case.sizes.length), Filler(lambda case: torch.arange(case.sizes.length))):
+                for order in itertools.permutations((length, wide)[: len(names)]):
+                    arguments = dict(zip(names, order, strict=False))
+                    yield Convention(self.function, self.parameters, arguments, {"x": width}, sizes=distinct_sizes(width))
+
+    def _running(self, conventions: Iterator[Convention]) -> list[Convention]:
+        reached = {convention: self._attempt(convention) for convention in conventions}
+        if running := [convention for convention, progress in reached.items() if progress is None]:
+            return running
+        likeliest = sorted(reached, key=lambda convention: -(reached[convention] or 0))[:12]
+        for filled in filter(None, (self._filled(each, reached[each] or 0) for each in likeliest)):
+            flipped = {name: replace(each, code=OPPOSITE[each.code]) for name, each in filled.channels.items()}
+            running += [filled, filled.given(flipped)] if flipped else [filled]
+        return running
+
+    def _filled(self, convention: Convention, progress: int) -> Convention | None:
+        """Replace None by neutral masks and ids, keeping each choice that takes the call further."""
+        empty = [name for name, source in convention.arguments.items() if source is NONE]
+        while empty:
+            before = progress
+            for name in empty:
+                for trial in [convention.given({name: source}) for source in self._fillers(name, convention)]:
+                    if (reached := self._attempt(trial)) is None:
+                        return trial
+                    if reached > progress:
+                        convention, progress = trial, reached
+            if progress == before:
+                break
+        return None
+
+    def _fillers(self, name: str, convention: Convention) -> list[Source]:
+        sites = ("self", "cross", "source") if "memory" in convention.widths else ("self",)
+        axes = ("b 1 1 k", "b 1 k", "b k", "b 1 q k", "b q k", "q k", "b")
+        masks: list[Source] = [Channel(site, each, code) for code in (ATTEND, ADDITIVE) for each in axes for site in sites]
+        places = [partial(_places, stream=stream) for stream in convention.tokens]
+        counted: list[Source] = [Filler(each) for each in places]
+        zeros: list[Source] = [Filler(lambda case, each=each: each(case) * 0) for each in places]  # type: ignore[misc]
+        shown: list[Source] = [Filler.of(self.example[name])] if name in self.example else []
+        flags: list[Source] = [Filler.of(False), Filler.of(0)]
+        if re.search("mask|pad|len", name, re.I) and "masked" not in name:
+            return masks + shown + flags
+        return shown + (counted + zeros if "pos" in name else zeros + counted) + flags + masks
+
+    def _attempt(self, convention: Convention) -> int | None:
+        """None if the call runs, or else how far it gets."""
+        self.tries += 1
+        if self.tries > TRIES:
+            return 0
+        progress = Progress()
+
+        def counted(*args: Any, **kwargs: Any) -> Any:
+            with progress:
+                return convention.function(*args, **kwargs)
+
+        try:
+            with torch.no_grad():
+                self.run(replace(convention, function=counted))
+        except REFUSALS as error:
+            self.furthest = max(self.furthest, (progress.calls, error), key=lambda pair: pair[0])
+            return progress.calls
+        return None
+
+
+def _places(case: Any, stream: str) -> Tensor:
+    return torch.arange(case.sizes.of(stream)).repeat(case.sizes.batch, 1)
+
+
+def find_calls(borrowed: Borrowed, hints: Hints) -> list[Convention]:
+    """Of the calls that run, those that use the most parameters and inputs."""
+
+    def run(convention: Convention) -> Tensor:
+        borrowed.reset()
+        return convention(convention.case())
+
+    search = Search(borrowed.module, hints, run)
+    ranked: dict[tuple[int, ...], list[Convention]] = {}
+    for number, running in enumerate(search.rounds()):
+        most = max(ranked, default=(-1,))[0]
+        for convention in running:
+            with contextlib.suppress(*REFUSALS):
+                trace = Trace(borrowed, convention, convention.case())
+                if (rank := _rank(convention, trace)) and rank[0] > most:
+                    ranked.setdefault(rank, []).append(_with_vocabulary(convention, trace))
+        # Idle parameters may be waiting for a second input of another width, or of equal length.
+        if ranked and (number > 1 or max(ranked)[0] == len(borrowed.parameters) or max(ranked)[1] > 1):
+            return ranked[max(ranked)]
+    raise Uncallable(search.furthest[1])
+
+
+def _with_vocabulary(convention: Convention, trace: Trace) -> Convention:
+    lookups = {stream: node for stream in convention.tokens if (node := lookup(trace, stream))}
+    sizes = {stream: len(next(p for p in node.parents if p.weighty).value) for stream, node in lookups.items()}
+    return replace(convention, widths={**convention.widths, **sizes})
+
+
+def _rank(convention: Convention, trace: Trace) -> tuple[int, ...] | None:
+    """None for a call that puts an input where the module may do without one, and to no effect."""
+    idle = [name for name, stream in convention.streams.items() if stream not in trace.output.streams]
+    if len(convention.widths) > 1 and any(SIDE_INPUT.search(name) or not convention.is_required(name) for name in idle):
+        return None
+    used = {id(node.parameter) for node in ancestors([trace.output]) if node.parameter is not None}
+    return len(used), len(trace.output.streams), len(convention.streams)
+
+
+def materialised(module: nn.Module, hints: Hints) -> nn.Module:
+    """The module or, if it has lazy layers, a copy that has had its first call."""
+
+    def lazy(candidate: nn.Module) -> int:
+        return sum(map(nn.parameter.is_lazy, candidate.parameters()))
+
+    if not lazy(module):
+        return module
+    copies: list[nn.Module] = []
+
+    def fresh(*args: Any, **kwargs: Any) -> Any:
+        candidate = copy.deepcopy(module).double().eval()
+        result = hints.call(candidate, *args, **kwargs) if hints.call else candidate(*args, **kwargs)
+        copies.append(candidate)
+        return result
+
+    with calm():
+        search = Search(module, hints, lambda convention: convention(convention.case()))
+        search.function = fresh
+        if not any(search.rounds()):
+            raise Uncallable(search.furthest[1])
+    return min(copies, key=lazy)
+
+
+def runs(call: Callable[..., Any], *args: Any) -> bool:
+    try:
+        with Widen(), torch.no_grad():
+            call(*args)
+    except REFUSALS:
+        return False
+    return True
+
+
