@@ -64,6 +64,12 @@ def test_text_is_wrapped_and_nothing_is_cut(width, monkeypatch):
     assert text.split() == str(deviating()).split()
 
 
+def test_the_reading_breaks_between_phrases():
+    report = conforming()
+    report.reading.append("q = w_q, k = w_k")
+    assert "8 heads;\n           q = w_q, k = w_k\n" in terminal.report(report.to_dict(), 40).plain
+
+
 def test_verbose_shows_what_the_short_form_counts():
     report = deviating()
     report.findings[0].places += [Place("norm"), Place("", "gone.py", 9), Place()]

@@ -113,13 +113,13 @@ def test_an_error_is_shown_at_the_users_line(write, line, first):
         ("input_dim, hid_dim, n_heads, pf_dim", [56, 56, 4, 80]),
         ("num_hiddens, ffn_num_hiddens, num_blks", [56, 80, 2]),
         ("src_vocab_size, trg_vocab_size, src_pad_idx, max_seq_len", [53, 59, 0, 64]),
-        ("enc_voc_size, dec_voc_size, n_position", [53, 59, 64]),
+        ("enc_voc_size, dec_voc_size, n_position, tgt_sequence_size", [53, 59, 64, 64]),
         ("ntoken, ninp, nhid, nlayers", [53, 56, 80, 2]),
         ("num_embeddings, embedding_dim, num_encoder_layers", [53, 56, 2]),
         ("word_emb_dim, num_heads=5", [70]),
         ("heads, head_dim, dim=30", [2, 15]),
         ("dim, heads, dim_head=64", [256, 4]),
-        ("config, layer, causal, self_attn", [...] * 4),
+        ("config, layer, causal, feed_forward, embedding", [...] * 5),
     ],
 )
 def test_arguments_are_read_from_their_names(signature, values):

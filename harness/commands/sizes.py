@@ -12,7 +12,9 @@ INNER = "(ff|ffn|feedforward|mlp|inner|intermediate|pf|fc|filter)"
 HIDDEN = "(hid|hidden|hiddens)"
 SOURCE, TARGET = "(src|source|enc|encoder|input|inp)", "(tgt|trg|target|dec|decoder|output|out)"
 SIDE = f"({SOURCE}|{TARGET})?"
-SPELLINGS = {
+SPELLINGS = {  # the first that matches
+    None: f"{MODEL}|{INNER}",  # with no word for a size, as likely to be a module
+    "vocabulary": f"{COUNT}{SOURCE}?voc(ab|abulary)?{SIZE}?|(n|num)(tokens?|words|embeddings)|vocab(size)?{SOURCE}",
     "width": f"(d|dim|n|num)?{MODEL}{SIZE}?|dwordvec|d|dim|size|width|features|channels|nfeat|nstate|ninp|emsize"
     f"|feature{SIZE}|normalizedshape",
     "edge": f"(in|input|out|output|query|key|value){SIZE}|d(im)?(in|input|out|output)",
@@ -22,10 +24,10 @@ SPELLINGS = {
     "inner": f"(d|dim|n)?{INNER}(num)?{HIDDEN}?{SIZE}?|hidden{INNER}{SIZE}?",
     "expansion": f"({INNER}|forward)?(expansion|ratio|mult|expansionfactor)",
     "layers": f"{COUNT}{SIDE}(hidden)?(layers|blocks|blks)|(n|num){SIDE}(layer|block)|layer(num|count)|depth|n|nx",
-    "target vocabulary": f"{COUNT}{TARGET}(vocab|vocabulary){SIZE}?|{TARGET}vocsize|vocab(size)?{TARGET}",
-    "vocabulary": f"{COUNT}{SOURCE}?(vocab|vocabulary|voc){SIZE}?|(n|num)(tokens?|words)|vocab(size)?{SOURCE}",
+    "target vocabulary": f"{COUNT}{TARGET}voc(ab|abulary)?{SIZE}?|vocab(size)?{TARGET}",
     "classes": "(n|num)(class|classes|labels)",
-    "length": f"{SIDE}(max|maximum)?{SIDE}(seq|sequence|context|ctx|sent|sentence)?(len|length)|blocksize|contextsize"
+    "length": f"{SIDE}(max|maximum)?{SIDE}(seq|sequence|context|ctx|sent|sentence)?(len|length)"
+    f"|{SIDE}(block|context|seq|sequence)size"
     "|(n|num|max)(ctx|seq|pos|positions?)|max(imum)?position(embeddings|encoding)",
     "dropout": r"\w*(dropout|pdrop)(p|prob|rate|ratio|probability)?|(attn|proj)?drop(p|prob|rate)?|p|rate",
     "pad": f"{SIDE}pad(ding)?(token)?(id|idx|index)",
@@ -50,8 +52,6 @@ HEAD_WIDTH = 14  # even, for sines and cosines; not a square, so that its root i
 
 def meaning(name: str) -> str | None:
     plain = name.lower().replace("_", "")
-    if plain == "numembeddings":  # nn.Embedding's word for the vocabulary
-        return "vocabulary"
     return next((meant for meant, spelling in SPELLINGS.items() if re.fullmatch(spelling, plain)), None)
 
 

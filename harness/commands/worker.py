@@ -1,6 +1,7 @@
 """The half of `transformer-spec check` that runs beside the user's code."""
 
 import traceback
+import warnings
 from collections.abc import Iterator
 from types import ModuleType
 
@@ -41,7 +42,8 @@ def _report(module: ModuleType, expression: str, hints: Data) -> Data:
     except BaseException as error:
         return failure(expression, describe(error)) | {"helper": isinstance(error, TargetError)}
     try:
-        report = runner.check(built.module, **hints)
+        with warnings.catch_warnings(action="ignore"):  # the report has them
+            report = runner.check(built.module, **hints)
     except (TypeError, ValueError) as error:  # a hint that does not fit this module
         return failure(expression, str(error))
     except BaseException as error:

@@ -3,6 +3,7 @@
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
+from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 
 from .data import Data, with_status
@@ -50,10 +51,10 @@ def report(data: Data, width: int = WIDTH, verbose: bool = False) -> Text:
 def summary(reports: Sequence[Data], width: int = WIDTH) -> Text:
     """One row for each module of a run."""
     names = [visible(data["target"]) for data in reports]
-    column = max(map(len, names))
+    column = max(map(cell_len, names))
     rows = [Text(f"{len(reports)} modules ({tally(reports)})\n", "bold")]
     for name, (status, reason) in zip(names, map(brief, reports), strict=True):
-        row = Text.assemble((f"  {status:11}", COLOURS[status]), f"{name:{column}}  {visible(reason)}")
+        row = Text.assemble((f"  {status:11}", COLOURS[status]), set_cell_size(name, column + 2), visible(reason))
         row.rstrip()
         row.truncate(max(width, column + 45), overflow="ellipsis")
         rows.append(row)
@@ -80,12 +81,21 @@ def _footer(data: Data, width: int) -> Iterator[Text]:
     if data.get("built_as"):
         yield hanging("Built as:", [data["built_as"]], width, style="dim")
     if data["reading"]:
-        yield hanging("Read as:", ["; ".join(data["reading"])], width, style="dim")
+        yield hanging("Read as:", _packed(data["reading"], width - len("  Read as: ")), width, style="dim")
     if failed := [outcome["id"] for outcome in with_status(data, "failed")]:
         yield hanging("Failing:", [some(failed, 3)], width, style="dim")
     if left := with_status(data, "not run"):
         yield hanging("Not run:", [f"{len(left)} of the {len(data['clauses'])} clauses"], width, style="dim")
     yield from (hanging("Warning:", [warning], width, style="yellow") for warning in data["warnings"])
+
+
+def _packed(phrases: Sequence[str], width: int) -> list[str]:
+    """Lines that break between phrases, not inside "q = w_q"."""
+    lines = [phrases[0]]
+    for phrase in phrases[1:]:
+        joined = f"{lines[-1]}; {phrase}"
+        lines[-1:] = [joined] if len(joined) < width else [f"{lines[-1]};", phrase]
+    return lines
 
 
 def _clause(outcome: Data, width: int) -> Text:

@@ -51,6 +51,12 @@ def test_a_fault_shows_its_cause_reading_and_heat_maps(show):
     assert drawn == [["Expected", 7, 48], ["Actual", 7, 48], ["Difference", 7, 48]]
 
 
+def test_each_column_of_a_wide_heat_map_gets_whole_pixels(show):
+    report = deviating()
+    report.findings[0].picture = tuple(each.repeat(1, 10) for each in report.findings[0].picture)
+    assert show(report.html()).locator("img").first.bounding_box()["width"] == 480
+
+
 def test_clauses_that_did_not_run_open_with_their_reason(show):
     page = show(conforming().html())
     expect(page.locator("summary")).to_have_text(["1 passed", "1 not run"])
