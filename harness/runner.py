@@ -14,6 +14,7 @@ from .core.clause import Clause, clauses_in
 from .core.subject import Subject
 from .core.weights import members
 from .diagnosis.causes import UNCALLABLE, UNREADABLE, Finding, one_per_cause
+from .diagnosis.channels import UNREAD
 from .diagnosis.description import phrases
 from .diagnosis.examination import Examination
 from .diagnosis.failures import CRASH, NOTES, explain_failures
@@ -122,7 +123,7 @@ def _fill(report: Report, examination: Examination, progress: Callable[[str], ob
     failed = {outcome.id: outcome.detail for outcome in outcomes if outcome.status == "failed"}
     findings = one_per_cause([*examination.findings, *explain_failures(examination, failed), *findings])
     faulty = any(finding.severity == "fault" for finding in findings)
-    report.findings = [finding for finding in findings if not (faulty and finding.cause in (CRASH, *NOTES.values()))]
+    report.findings = [finding for finding in findings if not (faulty and finding.cause in (CRASH, UNREAD, *NOTES.values()))]
     report.clauses, report.kind, report.reading = outcomes, examination.reading.kind, phrases(examination)
     report.reference = REFERENCES.get(examination.body.kind if examination.body else report.kind or "", "torch.nn")
 

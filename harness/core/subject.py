@@ -148,8 +148,8 @@ class Subject:
 def draw_tokens(batch: int, length: int, vocabulary: int, pad_id: int | None, generator: torch.Generator) -> Tensor:
     """Distinct within a row as far as the vocabulary allows. The lowest ids are left out, as they are often special."""
     ids = torch.tensor([i for i in range(min(3, vocabulary // 3), min(vocabulary, 64)) if i != pad_id])
-    rows = [ids[torch.randperm(len(ids), generator=generator)].repeat(length)[:length] for _ in range(batch)]
-    return torch.stack(rows)
+    order = torch.rand(batch, len(ids), generator=generator, dtype=torch.float32).argsort()
+    return ids[order[:, torch.arange(length) % len(ids)]]
 
 
 def backward(output: Tensor, case: Case, leaves: list[Tensor]) -> tuple[Tensor | None, ...]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..core.case import SITES, Case, Sizes, blocked, draw_padding, draw_pairs
 from ..discovery.calls import REFUSALS
-from ..discovery.channel import ADDITIVE, BLOCKED, CODES, FULL, PADDING, PAIRS, Channel
+from ..discovery.channel import ATTEND, BLOCKED, CODES, FULL, PADDING, PAIRS, Channel
 from ..discovery.convention import NONE, Convention
 from ..discovery.trace import Trace
 from .causes import Cause, Finding
@@ -176,28 +176,34 @@ class Masks:
         """Encodings in turn, until one is obeyed. The others are neutral meanwhile."""
         neutral = {other: replace(each, padding=False, pairs=False) for other, each in self.convention.channels.items()}
         base = replace(self.convention.given(neutral), pad_ids={})
-        padding_first = bool(self.convention.tokens or "pad" in name)
-        source = bool(re.search("src|source|enc|mem|cross", name, re.I))
-        sites = sorted(self.sites, key=lambda site: ((site != "self") != source, site != "source" if "src" in name else 0))
         probes: list[Probe] = []
-        for group in (PADDING, FULL, PAIRS) if padding_first else (FULL, PADDING, PAIRS):
-            for site, axes in ((site, axes) for site in sites for axes in group):
-                channel = Channel(site, axes, BLOCKED, self.heads[site], group is not PAIRS, group is not PADDING)
-                case, refused = self._masked(base, sizes, channel), 0
-                for code in CODES[:1] if axes == "b" else CODES:
-                    channel = replace(channel, code=code)
-                    probe = self._listen(base.given({name: channel}), case, channel.hidden(case), channel)
-                    refused += probe is None
-                    if probe and probe.rank == 0:
-                        if group is PAIRS and any(each.rank < 3 for each in probes):
-                            return probes
-                        return [self._with_pairs(name, base, sizes, probe) if group is PADDING else probe]
-                    probes += [probe] if probe else []
-                    if code == ADDITIVE and (refused == 3 or all(each.rank == 3 for each in probes)):
-                        break
-                if len(probes) > 5 and all(each.rank == 3 for each in probes):
-                    return probes
+        for channel in self._channels(name):
+            case, refused = self._masked(base, sizes, channel), set()
+            for code in CODES[:1] if channel.axes == "b" else CODES:
+                if (is_bool := code in (BLOCKED, ATTEND)) in refused:
+                    continue
+                channel = replace(channel, code=code)
+                if not (probe := self._listen(base.given({name: channel}), case, channel.hidden(case), channel)):
+                    refused.add(is_bool)
+                elif probe.rank == 0 and (channel.padding or all(each.rank > 2 for each in probes)):
+                    return [probe if channel.pairs else self._with_pairs(name, base, sizes, probe)]
+                else:
+                    probes.append(probe)
+            # Enough: it does nothing whatever it holds, or it is a mask in a way that has been explained.
+            idle = len(probes) > 2 and all(each.rank == 3 for each in probes)
+            if idle or any(each.rank < 2 and each.channel.axes == channel.axes for each in probes):
+                break
         return probes
+
+    def _channels(self, name: str) -> list[Channel]:
+        """Every site and shape, the likeliest for this name first."""
+        like_torch = any("padding_mask" in other for other in self.convention.parameters)
+        groups = PADDING + FULL + PAIRS if "pad" in name or self.convention.tokens else FULL + PADDING + PAIRS
+        groups = PAIRS[:1] + groups if like_torch and "pad" not in name else groups
+        likely = "source" if re.search("src|source", name) and "source" in self.sites else "cross" if FOR_CROSS.search(name) or "src" in name else "self"
+        sites = sorted(self.sites, key=lambda site: (site != likely, (site == "self") != (likely == "self")))
+        shapes = [(site, axes) for site in sites for axes in dict.fromkeys(groups)]
+        return [Channel(site, axes, BLOCKED, self.heads[site], axes not in PAIRS, axes not in PADDING) for site, axes in shapes]
 
     def _with_pairs(self, name: str, base: Convention, sizes: Sizes, probe: Probe) -> Probe:
         """An argument that takes padding by broadcasting may take a whole query-by-key mask as well."""

@@ -114,6 +114,8 @@ def _answer(
         if reaction == IGNORES and unchanged is not None and difference(unchanged, heads.merged) > COARSE:
             reaction = ON_QUERIES
         return Answer(stage, site, reaction, picture=picture)
+    if any("hide" in each.change or "normalise" in each.change for each in stage.fit.deviations):
+        return Answer(stage, site, UNKNOWN)  # a faulty softmax leaves no way to judge the mask
     for deviation in _deviations(form, lambda form: error(form, bias), known):
         if error(changed(form, [deviation]), bias) <= COARSE:
             known[site] = deviation

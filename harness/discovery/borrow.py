@@ -6,6 +6,7 @@ original's weights.
 
 import contextlib
 import io
+import operator
 import random
 import warnings
 from collections.abc import Callable, Iterator
@@ -130,20 +131,23 @@ def _containers(modules: list[nn.Module]) -> list[Any]:
 
 
 def _snapshot(containers: list[Any]) -> Callable[[], None]:
-    saved = [set(each) if isinstance(each, set) else _items(each) for each in containers]
+    saved = [(container, _flat(container), _items(container)) for container in containers]
 
     def restore() -> None:
-        for container, content in zip(containers, saved, strict=True):
-            if isinstance(content, set):
-                container.intersection_update(content)
-                container.update(content)
-            elif len(container) != len(content) or any(
-                now[0] != then[0] or now[1] is not then[1] for now, then in zip(_items(container), content, strict=True)
-            ):
+        for container, flat, items in saved:
+            if (container or flat) and not _same(_flat(container), flat):
                 container.clear()
-                if isinstance(container, dict):
-                    container.update(content)
+                if isinstance(container, list):
+                    container.extend(flat)
                 else:
-                    container.extend(value for _, value in content)
+                    container.update(items if isinstance(container, dict) else flat)
 
     return restore
+
+
+def _flat(container: Any) -> list[Any]:
+    return [*container, *container.values()] if isinstance(container, dict) else list(container)
+
+
+def _same(now: list[Any], then: list[Any]) -> bool:
+    return len(now) == len(then) and all(map(operator.is_, now, then))

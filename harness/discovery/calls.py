@@ -214,16 +214,21 @@ def find_calls(borrowed: Borrowed, hints: Hints) -> list[Convention]:
     search = Search(borrowed.module, hints, run)
     ranked: dict[tuple[int, ...], list[Convention]] = {}
     for number, running in enumerate(search.rounds()):
-        most = max(ranked, default=(-1,))[0]
+        most = max(ranked, default=(-1, -1))[:2]
         for convention in running:
             with contextlib.suppress(*REFUSALS):
                 trace = Trace(borrowed, convention, convention.case())
-                if (rank := _rank(convention, trace)) and rank[0] > most:
+                # A call that takes one batch size only has probably taken a fixed length for it.
+                other = replace(convention, sizes=replace(convention.sizes, batch=convention.sizes.batch + 1))
+                if (rank := _rank(convention, trace)) and (rank := (runs(run, other), *rank))[:2] > most:
                     ranked.setdefault(rank, []).append(_with_vocabulary(convention, trace))
+        any_batch, used, streams, _ = max(ranked, default=(0, 0, 0, 0))
         # Idle parameters may be waiting for a second input of another width, or of equal length.
-        if ranked and (number > 1 or max(ranked)[0] == len(borrowed.parameters) or max(ranked)[1] > 1):
-            return ranked[max(ranked)]
-    raise Uncallable(search.furthest[1])
+        if any_batch and (number > 1 or used == len(borrowed.parameters) or streams > 1):
+            break
+    if not ranked:
+        raise Uncallable(search.furthest[1])
+    return ranked[max(ranked)]
 
 
 def _with_vocabulary(convention: Convention, trace: Trace) -> Convention:

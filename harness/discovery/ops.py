@@ -33,6 +33,7 @@ NARROW = (torch.float32, torch.float16, torch.bfloat16)
 PLUMBING = tuple(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, __file__))
 
 
+@functools.lru_cache(4096)
 def name_of(function: Callable[..., Any]) -> str:
     """One name for an operation, whether it is spelt as a function, a method, an operator or in place."""
     name = getattr(function, "__name__", "")
@@ -52,7 +53,7 @@ def mapped(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
     if isinstance(value, kind):
         return change(value)
     if type(value) in (list, tuple):
-        return type(value)(mapped(item, kind, change) for item in value)
+        return type(value)([mapped(item, kind, change) for item in value])
     if type(value) is dict:
         return {key: mapped(item, kind, change) for key, item in value.items()}
     return value
@@ -117,19 +118,30 @@ class Widen(TorchFunctionMode):
     """Keeps a pass in float64 on the CPU, whatever casts the code asks for, so that rounding hides no fault."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = name_of(func), dict(kwargs or {})
-        if name in ("float", "half", "bfloat16"):
-            return args[0].double()
-        if name == "cuda":
-            return args[0]
-        if name in ("to", "type"):
-            args = tuple(_wider(argument) for argument in args)
-        else:
-            args = tuple(torch.float64 if any(each is dtype for dtype in NARROW) else each for each in args)
-        kwargs |= {key: _wider(kwargs[key]) for key in ("dtype", "device") if key in kwargs}
+        return in_float64(func, args, kwargs or {})
+
+
+def in_float64(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    name = name_of(func)
+    if name in ("float", "half", "bfloat16"):
+        return args[0].double()
+    if name == "cuda":
+        return args[0]
+    if name in ("to", "type"):
+        args = tuple(map(_wider, args))
+    if kwargs:
+        kwargs = kwargs | {key: _wider(kwargs[key]) for key in ("dtype", "device") if key in kwargs}
+    if any(map(_is_narrow, (*args, *kwargs.values()))):
         kept = 1 if in_place(func) or func.__name__ in ("__get__", "__set__") else 0
         rest, kwargs = mapped((args[kept:], kwargs), Tensor, lambda x: x.double() if x.dtype in NARROW else x)
-        return func(*args[:kept], *rest, **kwargs)
+        args = (*args[:kept], *mapped(rest, torch.dtype, _wider))
+    return func(*args, **kwargs)
+
+
+def _is_narrow(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return value.dtype in NARROW
+    return any(map(_is_narrow, value)) if type(value) in (list, tuple) else type(value) is torch.dtype and value in NARROW
 
 
 def _wider(argument: Any) -> Any:

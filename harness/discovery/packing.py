@@ -89,6 +89,9 @@ def _columns(widths: list[int], width: int, heads: int) -> Iterator[tuple[list[T
         if sorted(widths) == [width, 2 * width]:  # Q alone, and K and V fused per head
             alone, fused = sorted(everything.split(widths), key=len)
             yield [alone, *fused.view(heads, 2, -1).transpose(0, 1).flatten(1)], None, False
+    elif set(widths) == {3 * width} and len(widths) < 4:  # a fused projection of each input, of which a third is kept
+        for parts, merged, usual in _columns(widths[:1], width, heads):
+            yield [part + 3 * width * min(n, len(widths) - 1) for n, part in enumerate(parts)], merged, usual
     elif len(widths) == 3 and total * heads == 3 * width:
         yield [columns.repeat(heads) for columns in everything.split(widths)], None, True
     elif len(widths) == 3:

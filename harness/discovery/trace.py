@@ -12,9 +12,10 @@ from torch.overrides import TorchFunctionMode
 
 from ..core.case import Case
 from .borrow import Borrowed
-from .ops import DROPOUTS, Place, Widen, here, in_place, leaves, mapped, name_of
+from .ops import DROPOUTS, Place, Widen, here, in_float64, in_place, leaves, mapped, name_of
 
 PACKED_ATTENTION = inspect.signature(F.multi_head_attention_forward)
+QUESTIONS = {"shape", "size", "dim", "ndim", "dtype", "device", "len", "version", "is_floating_point"}
 WEIGHS = {"softmax", "scaled_dot_product_attention", "multi_head_attention_forward"}
 
 
@@ -79,12 +80,9 @@ class Trace(TorchFunctionMode):
             node.streams = frozenset([stream])
         if fresh:
             borrowed.reset()
-        with Widen(), self:
+        with self:
             output = call(case)
         self.output = self.node(output)
-
-    def touched(self, tensor: Tensor) -> bool:
-        return id(tensor) in self._known
 
     def node(self, tensor: Tensor) -> Node:
         _, version, node = self._known.get(id(tensor), (None, 0, None))
@@ -109,17 +107,24 @@ class Trace(TorchFunctionMode):
         return self._record(func, args, dict(kwargs or {}))
 
     def _record(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        op = name_of(func)
+        if (op := name_of(func)) in QUESTIONS:
+            return func(*args, **kwargs)
         args, kwargs, dropped = _without_dropout(op, args, kwargs)
-        called = mapped((args, kwargs), Tensor, self.node)
-        result = func(*args, **kwargs)
+        read: dict[Node, None] = {}
+
+        def noted(tensor: Tensor) -> Node:
+            read[node := self.node(tensor)] = None
+            return node
+
+        called = mapped(args, Tensor, noted), mapped(kwargs, Tensor, noted)
+        result = in_float64(func, args, kwargs)
         if op in WEIGHS:  # a query without keys would spread NaN over every later stage
             result = mapped(result, Tensor, torch.nan_to_num)
         written = in_place(func) or bool(kwargs.get("inplace"))
         results = [args[0]] if op == "setitem" else list(leaves(result))
         if not results or isinstance(results[0], nn.Parameter):
             return result
-        parents = tuple(dict.fromkeys(leaves(called, Node)))
+        parents = tuple(read)
         if op.endswith("_like") or op.startswith("new"):
             parents = ()
         elif op.endswith("_as") or op == "to":  # the other tensor lends only its shape or type
