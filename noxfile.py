@@ -71,6 +71,12 @@ def golden(session):
 
 
 @nox.session
+def recipe(session):
+    """Train the demo from 20 seeds in each mask setting, and count those that give both translations."""
+    python(session, "-m", "tools.recipe")
+
+
+@nox.session
 def docs(session):
     """Regenerate docs/specification.md from the clauses."""
     python(session, "-m", "tools.specification")

@@ -16,6 +16,7 @@ from transformer_spec.spec.doubles import (
     assert_refuses,
     randomised,
     sentences,
+    small_translator,
 )
 
 LONG = 300  # CPython keeps one object for each number up to 256, so below that `is` passes for `==`
@@ -88,3 +89,16 @@ def test_the_cache_of_the_shallowest_translator(impl):
     with torch.no_grad():
         steps = [model.decode(src, tgt[:, :stop], model.encode(src), cache) for stop in range(1, 5)]
         assert_equal(torch.cat(steps, dim=1), model(src, tgt))
+
+
+@clause("cache.one-word-takes-the-short-way", source="tutorial §2.4")
+def test_a_step_of_one_word_builds_no_mask_and_projects_no_source(impl):
+    """A cached step of one word needs no causal mask and no projection of the source, and spends no time on either."""
+    model, cache, src, tgt = small_translator(impl), impl.Cache(), sentences([3]), sentences([LONG])
+    layer, masks, projections = model.decoder.layers[0], [], []
+    layer.register_forward_pre_hook(lambda _, args: masks.append(args[2] is not None))
+    layer.multihead_attn.k_in_proj.register_forward_pre_hook(lambda _, args: projections.append(len(args[0])))
+    with torch.no_grad():
+        for stop in LONG - 2, LONG, LONG + 1, LONG + 2:
+            model.decode(src, tgt[:, :stop], model.encode(src), cache)
+    assert (masks, projections) == ([True, True, False, False], [5])

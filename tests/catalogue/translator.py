@@ -139,6 +139,14 @@ class CacheIgnored(impl.Translator):
         return super().decode(src, tgt, memory)
 
 
+@fault("cache.one-word-takes-the-short-way", "contract")
+class CausalMaskBuiltForEveryWord(impl.Translator):
+    """Every step builds the whole triangle, for its last row, which hides nothing."""
+
+    def decode(self, src, tgt, memory, cache=None):
+        return decode(self, src, tgt, memory, cache)
+
+
 @fault("cache.nothing-survives-a-call")
 class CachedSourceKeptBetweenCalls(impl.Translator):
     """The encoded source stays on the model, and is used again for any batch of the same shape."""
