@@ -1,6 +1,6 @@
 """A subject is a module behind one canonical interface: call it, read and load its weights by role."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -125,7 +125,7 @@ class Subject:
         padded, paired = (self.padded, self.paired) if masked else ((), ())
         padding = {stream: draw_padding(sizes.batch, sizes.of(stream), sides, generator) for stream in padded}
         if self.pad_id is not None:
-            inputs |= {stream: inputs[stream].masked_fill(mask, self.pad_id) for stream, mask in padding.items()}
+            inputs |= {stream: inputs[stream].masked_fill(mask, self.pad_id) for stream, mask in padding.items() if stream not in self.vectors}
         pairs = {}
         for site in paired:
             hidden = blocked(Case(inputs, padding).bias(site))[:, 0]
@@ -137,7 +137,7 @@ class Subject:
         shape, width = (sizes.batch, sizes.of(stream)), self.widths[stream]
         if self.kind != "model" or stream in self.vectors:
             return torch.randn(*shape, width, generator=generator, dtype=torch.float64)
-        return draw_tokens(*shape, width, self.pad_id, generator)
+        return draw_tokens(*shape, width, [self.pad_id], generator)
 
     @property
     def sites(self) -> list[str]:
@@ -145,9 +145,9 @@ class Subject:
         return [site for site in SITES if any(form.site == site for form in self.design.attentions)]
 
 
-def draw_tokens(batch: int, length: int, vocabulary: int, pad_id: int | None, generator: torch.Generator) -> Tensor:
+def draw_tokens(batch: int, length: int, vocabulary: int, avoid: Container[int], generator: torch.Generator) -> Tensor:
     """Distinct within a row as far as the vocabulary allows. The lowest ids are left out, as they are often special."""
-    ids = torch.tensor([i for i in range(min(3, vocabulary // 3), min(vocabulary, 64)) if i != pad_id])
+    ids = torch.tensor([i for i in range(min(3, vocabulary // 3), min(vocabulary, 64)) if i not in avoid] or [0])
     order = torch.rand(batch, len(ids), generator=generator, dtype=torch.float32).argsort()
     return ids[order[:, torch.arange(length) % len(ids)]]
 

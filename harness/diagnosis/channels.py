@@ -133,7 +133,7 @@ class Masks:
                 chosen = min(probes, key=lambda probe: probe.rank, default=None)
                 ranks[name] = 4 if chosen is None else chosen.rank
                 if chosen and chosen.rank < 3:
-                    self._adopt(name, chosen)
+                    self._adopt(name, self._with_pairs(name, chosen))
         self.idle = [name for name in free if ranks.get(name, 3) > 2]
         self._share_out()
         self._judge_idle({name: ranks[name] for name in self.idle if MASK_NAME.search(name)})
@@ -173,20 +173,18 @@ class Masks:
         return None if answers is None else Probe(channel, answers)
 
     def _probe(self, name: str, sizes: Sizes) -> list[Probe]:
-        """Encodings in turn, until one is obeyed. The others are neutral meanwhile."""
-        neutral = {other: replace(each, padding=False, pairs=False) for other, each in self.convention.channels.items()}
-        base = replace(self.convention.given(neutral), pad_ids={})
+        """Encodings in turn, until one is obeyed."""
         probes: list[Probe] = []
         for channel in self._channels(name):
-            case, refused = self._masked(base, sizes, channel), set()
+            case, refused = self._masked(self.convention, sizes, channel), set()
             for code in CODES[:1] if channel.axes == "b" else CODES:
                 if (is_bool := code in (BLOCKED, ATTEND)) in refused:
                     continue
                 channel = replace(channel, code=code)
-                if not (probe := self._listen(base.given({name: channel}), case, channel.hidden(case), channel)):
+                if not (probe := self._pass(name, channel, case)):
                     refused.add(is_bool)
                 elif probe.rank == 0 and (channel.padding or all(each.rank > 2 for each in probes)):
-                    return [probe if channel.pairs else self._with_pairs(name, base, sizes, probe)]
+                    return [probe]
                 else:
                     probes.append(probe)
             # Enough: it does nothing whatever it holds, or it is a mask in a way that has been explained.
@@ -202,17 +200,23 @@ class Masks:
         groups = PAIRS[:1] + groups if like_torch and "pad" not in name else groups
         likely = "source" if re.search("src|source", name) and "source" in self.sites else "cross" if FOR_CROSS.search(name) or "src" in name else "self"
         sites = sorted(self.sites, key=lambda site: (site != likely, (site == "self") != (likely == "self")))
-        shapes = [(site, axes) for site in sites for axes in dict.fromkeys(groups)]
+        shapes = [(site, axes) for axes in dict.fromkeys(groups) for site in sites]
         return [Channel(site, axes, BLOCKED, self.heads[site], axes not in PAIRS, axes not in PADDING) for site, axes in shapes]
 
-    def _with_pairs(self, name: str, base: Convention, sizes: Sizes, probe: Probe) -> Probe:
+    def _pass(self, name: str, channel: Channel, case: Case) -> Probe | None:
+        """One argument carries the case's masks, and the others are neutral."""
+        neutral = {other: replace(each, padding=False, pairs=False) for other, each in self.convention.channels.items()}
+        return self._listen(self.convention.given({**neutral, name: channel}), case, channel.hidden(case), channel)
+
+    def _with_pairs(self, name: str, probe: Probe) -> Probe:
         """An argument that takes padding by broadcasting may take a whole query-by-key mask as well."""
         channel = replace(probe.channel, axes=probe.channel.axes.replace("1 k", "q k"), pairs=True)
-        if "q" not in channel.axes or {answer.site for answer in probe.having(OBEYS)} != {channel.site}:
+        if channel.axes not in FULL or channel.axes == probe.channel.axes:
             return probe
-        case = self._masked(base, sizes, channel)
-        wider = self._listen(base.given({name: channel}), case, channel.hidden(case), channel)
-        return wider if wider and wider.rank == 0 else probe
+        if {answer.site for answer in probe.having(OBEYS, DROPS_CAUSAL, DEVIATES, INVERTS)} != {channel.site}:
+            return probe
+        wider = self._pass(name, channel, self._masked(self.convention, self.convention.sizes, channel))
+        return wider if wider and wider.rank <= probe.rank else probe
 
     def _say(self, cause: Cause, answers: list[Answer], detail: str, evidence: str) -> None:
         for answer in answers:
@@ -279,11 +283,10 @@ class Masks:
                     detail = f"Given both masks, attention loses the {'query-by-key' if kept.padding else 'padding'} mask"
                     self._say(REPLACED, lost, detail, "Confirmed: the other mask alone reproduces its output.")
 
-    def read_pad_ids(self, compared: dict[str, list[int]], stated: list[int]) -> None:
-        """`compared` holds the numbers that each stream's ids were compared with."""
+    def read_pad_ids(self, stated: list[int]) -> None:
         for stream in self.convention.tokens:
             sites = [site for site in self.sites if SITES[site][1] == stream]
-            for pad_id in compared[stream] if sites else ():
+            for pad_id in (each for each in self.convention.special if sites and 0 <= each < self.convention.widths[stream]):
                 convention = replace(self.convention, pad_ids={stream: pad_id})
                 neutral = {name: replace(each, padding=False) for name, each in convention.channels.items()}
                 channel = Channel(sites[0], "b k", f"id {pad_id}", padding=True)

@@ -61,7 +61,7 @@ class Examination:
         self.progress("finding a call and reading the stages")
         self.borrowed.randomise(0)
         self.reading = reading = best_reading(self.borrowed, self.hints)
-        self.stated = stated_pad_ids(self.borrowed.module) if self.hints.pad_id is None else [self.hints.pad_id]
+        self.stated = stated_pad_ids(self.borrowed.module, self.hints)
         if reading.kind is None and not any(stage.attends for stage in reading.stages):
             self.findings = reading.findings
             return
@@ -83,7 +83,7 @@ class Examination:
     def _probe_masks(self) -> None:
         reading = self.reading
         attentions = [stage for stage in reading.stages if stage.attends]
-        if not (reading.wiring and attentions and all(stage.holds for stage in attentions)):
+        if not (reading.wiring and attentions and all(stage.takes_masks for stage in attentions)):
             return
         self.masks = masks = Masks(
             reading.convention,
@@ -92,22 +92,10 @@ class Examination:
             Listener([(stage, reading.wiring.site(stage)) for stage in attentions]),
         )
         masks.read_arguments()
-        masks.read_pad_ids({stream: self._compared(stream) for stream in reading.convention.tokens}, self.stated)
+        masks.read_pad_ids(self.stated)
         takes_masks = any("mask" in name for name in masks.idle)
         masks.judge_padding(bool(reading.convention.tokens and self.stated) and not takes_masks)
         self.findings += [*masks.findings, *causality(reading, masks)]
-
-    def _compared(self, stream: str) -> list[int]:
-        """The ids that the model may take for padding: those that it compares this input with, and the stated ones."""
-        found = []
-        for node in self.reading.whole.nodes:
-            if node.streams == {stream} and not any(parent.value.is_floating_point() for parent in node.parents):
-                others = [getattr(each, "value", each) for each in node.args[1:2]]
-                if node.op in ("eq", "ne", "gt", "le"):
-                    found += [int(each) for each in others if torch.as_tensor(each).numel() == 1]
-                found += [0] * (node.op in ("bool", "sign", "ge", "lt"))
-        size = self.reading.convention.widths[stream]
-        return [each for each in dict.fromkeys([*found, *self.stated]) if 0 <= each < size]
 
     def _observations(self) -> Iterator[Finding]:
         borrowed, reading = self.borrowed, self.reading

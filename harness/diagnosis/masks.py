@@ -109,6 +109,8 @@ def _answer(
     expected = heads.by(form, bias)
     picture = None if expected is None else (expected[-1], heads.merged[-1])
     reaction = min(errors, key=lambda each: max(errors[each], 1e-12))
+    if reaction == OBEYS and heads.error(form, clear) <= max(errors[OBEYS], 1e-12):
+        reaction = IGNORES  # under a causal mask, padding on the right shows only at the padded queries
     if errors[reaction] <= COARSE:
         unchanged = heads.by(form, clear)
         if reaction == IGNORES and unchanged is not None and difference(unchanged, heads.merged) > COARSE:

@@ -1,5 +1,6 @@
 """Explain a norm. Its traced steps are replayed on rows of every size, because eps shows only on small ones."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -12,7 +13,7 @@ from ..discovery.cuts import Pointwise
 from ..discovery.projection import canonical
 from ..discovery.trace import replay
 from .causes import Cause
-from .fit import Fit, best, changed, solve, together, ways
+from .fit import Deviation, Fit, best, changed, solve, together, ways
 
 SHOULD = "It should be (x - mean) / sqrt(variance + eps) * gain + bias, over the features of each position."
 
@@ -147,18 +148,18 @@ class NormProbe:
     def picture(self, form: Norm) -> tuple[Tensor, Tensor] | None:
         return (form(self.weights, self.x)[0], self.y[0]) if self.y is not None and self.error(form) < torch.inf else None
 
-    def explain(self, earlier: list[Fit[Norm]]) -> Fit[Norm] | None:
-        return best(self._fits(earlier))
+    def explain(self, earlier: list[Fit[Norm]], search: bool) -> Fit[Norm] | None:
+        known = (replace(fit, error=self.error(fit.form)) for fit in earlier)
+        return best(itertools.chain(known, self._fits() if search else ()))
 
-    def _fits(self, earlier: list[Fit[Norm]]) -> Iterator[Fit[Norm]]:
-        yield from (replace(fit, error=self.error(fit.form)) for fit in earlier)
-        for count in range(3):
-            for deviations in together(DEVIATIONS, count):
-                for eps in USUAL_EPS:
-                    yield Fit(Norm(eps), deviations, self.error(changed(Norm(eps), deviations)))
-            for deviations in together(DEVIATIONS, count):
-                eps, error = solve(lambda eps: self.error(changed(Norm(eps), deviations)), ANY_EPS)  # noqa: B023
-                yield Fit(Norm(eps), deviations, error)
-        for deviations in together(DEVIATIONS, 3):
-            for eps in USUAL_EPS[:3]:
-                yield Fit(Norm(eps), deviations, self.error(changed(Norm(eps), deviations)))
+    def _fits(self) -> Iterator[Fit[Norm]]:
+        def fit(eps: float, deviations: tuple[Deviation, ...]) -> Fit[Norm]:
+            return Fit(Norm(eps), deviations, self.error(changed(Norm(eps), deviations)))
+
+        usual = tuple(ways(SAMPLE_VARIANCE, EPS_OUTSIDE)[:2])  # this pair has been copied far and wide
+        likely = [(), *together(DEVIATIONS, 1), usual]
+        yield from (fit(eps, deviations) for deviations in likely for eps in USUAL_EPS)
+        for deviations in likely:
+            yield fit(solve(lambda eps: fit(eps, deviations).error, ANY_EPS)[0], deviations)  # noqa: B023
+        rare = [*together(DEVIATIONS, 2), *((*usual, each) for each in ways(MEAN, AXIS, AFFINE))]
+        yield from (fit(eps, deviations) for deviations in rare for eps in USUAL_EPS[:3])

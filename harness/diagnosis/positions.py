@@ -232,7 +232,9 @@ class Positions:
         if by_row and by_place:
             self._say(UNEXPLAINED, "The positions differ from row to row", "Observed on words of zeros.")
             return
-        if not (by_row or by_place):
+        rows = [node.value.reshape(-1, table.shape[1]) for node in ancestors([self.silent.output]) if node.value.shape[-1:] == table.shape[1:]]
+        flat_table = any(len(each) > self.table[..., 0].numel() and len(each.unique(dim=0)) == 1 for each in rows)
+        if not (by_row or by_place or (flat_table and self._sinusoid(table))):
             if self.expected_in or table_error(Sinusoid(), table[:1]) < COARSE:
                 self._say(CONSTANT, "", "Observed: on words of zeros, every position comes out the same.")
             else:

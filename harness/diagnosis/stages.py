@@ -72,6 +72,11 @@ class Explained:
         return self.fit is not None and self.fit.holds
 
     @property
+    def takes_masks(self) -> bool:
+        """Whether its formula is known, and runs along the positions."""
+        return self.fit is not None and self.holds and all(each.cause is not scores.AXIS for each in self.fit.deviations)
+
+    @property
     def path(self) -> str:
         return common_path([node.place.path for node in self.cut.nodes])
 
@@ -128,18 +133,19 @@ class Explainer:
             known.append(fit)
 
     def _stage(self, cuts: Cuts, cut: Cut, hopeless: set[Any]) -> Explained:
+        code = frozenset((node.place.file, node.place.line) for node in cut.nodes)
         if isinstance(cut, Pointwise):
             stage = Explained(cut, "activation", [(cut.source, canonical(cut.source, cut.sizes))])
-            return self._norm(stage, cut) if cut.is_norm else stage
-        if not cut.attends:
+            stage = self._norm(stage, cut, code not in hopeless) if cut.is_norm else stage
+        elif cut.attends:
+            stage = self._attention(cuts, cut, 0 if code in hopeless else self.depth)
+        else:
             return self._feed_forward(cuts, cut)
-        code = frozenset((node.place.file, node.place.line) for node in cut.core)
-        stage = self._attention(cuts, cut, 0 if code in hopeless else self.depth)
         if not stage.holds:
             hopeless.add(code)
         return stage
 
-    def _norm(self, stage: Explained, cut: Pointwise) -> Explained:
+    def _norm(self, stage: Explained, cut: Pointwise, search: bool) -> Explained:
         stage.part = "norm"
         stage.slots = {name: vector_slot(node) for name, node in (("weight", cut.gain), ("bias", cut.bias)) if node}
         scalar = any(node and node.value.numel() == 1 for node in (cut.gain, cut.bias))
@@ -147,7 +153,7 @@ class Explainer:
             stage.note(UNREADABLE, "a norm works on something other than one vector per position")
             return stage
         probe = NormProbe(cut, len(self.earlier[Norm]))
-        fit = probe.explain(self.earlier[Norm]) or Fit(Norm())
+        fit = probe.explain(self.earlier[Norm], search) or Fit(Norm())
         by_length = any(node.op in ("norm", "normalize") for node in cut.nodes)
         if by_length and (not fit.holds or any(each.cause.severity == "fault" for each in fit.deviations)):
             stage.note(OTHER_DESIGN, "a norm that divides by the vector's length")

@@ -5,7 +5,7 @@ import copy
 import inspect
 import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -17,8 +17,8 @@ from ..core.case import Sizes
 from .borrow import Borrowed, calm
 from .channel import ADDITIVE, ATTEND, OPPOSITE, Channel
 from .convention import BATCH_FIRST, NONE, SEQUENCE_FIRST, UNBATCHED, Convention, Filler, Source
-from .ends import lookup
-from .hints import Hints, likely_lengths, likely_widths
+from .ends import compared_ids, lookup
+from .hints import Hints, likely_lengths, likely_widths, stated_pad_ids
 from .ops import Widen, leaves
 from .trace import Trace, ancestors
 
@@ -31,8 +31,8 @@ PATTERNS = [
     ("memory", "value", "x"),
     ("memory", "x", "value"),
 ]
-FEW_IDS = 6  # until a trace shows the size of the embedding
-TRIES = 6000
+FEW_IDS = 4  # until a trace shows the size of the embedding
+BUDGET = 400_000  # torch calls, each try counting as a hundred more
 REFUSALS = (Exception, SystemExit)
 
 
@@ -54,9 +54,9 @@ class Progress(Widen):
 def signature_of(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     everything = inspect.signature(function.forward if isinstance(function, nn.Module) else function).parameters
     named = {name: p for name, p in everything.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
-    if not named and everything:
-        return {f"arg{n}": inspect.Parameter(f"arg{n}", inspect.Parameter.POSITIONAL_ONLY, default=None) for n in range(3)}
-    return named
+    spare = 3 * any(p.kind is p.VAR_POSITIONAL for p in everything.values())
+    unnamed = (inspect.Parameter(f"arg{n}", inspect.Parameter.POSITIONAL_ONLY, default=None) for n in range(spare))
+    return dict(sorted((named | {p.name: p for p in unnamed}).items(), key=lambda item: item[1].kind is item[1].KEYWORD_ONLY))
 
 
 def distinct_sizes(width: int) -> Sizes:
@@ -69,7 +69,7 @@ class Search:
     module: nn.Module
     hints: Hints
     run: Callable[[Convention], object]
-    tries: int = 0
+    spent: int = 0
     furthest: tuple[int, BaseException] = (-1, TypeError("it takes no input"))
     example: dict[str, Any] = field(default_factory=dict)
 
@@ -82,22 +82,29 @@ class Search:
             for name in self.example:
                 usual = inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY)
                 self.parameters[name] = self.parameters.get(name, usual).replace(default=usual.empty)
+        self.unnamed = [name for name, p in self.parameters.items() if p.kind is p.POSITIONAL_ONLY and p.default is None]
         self.fixed = {name: Filler.of(value) for name, value in self.example.items() if not list(leaves(value))}
         self.widths = likely_widths(self.module)
         self.shown = [x for x in self.example.values() if isinstance(x, Tensor) and x.ndim in (2, 3)]
         self.widths = list(dict.fromkeys([x.shape[-1] for x in self.shown[:3] if x.is_floating_point()] + self.widths))
 
-    def rounds(self) -> Iterator[list[Convention]]:
-        """Calls that run, a round at a time. Each round allows the module to be stranger."""
+    def rounds(self) -> Iterator[tuple[list[Convention], bool]]:
+        """Calls that run, a round at a time, and whether the usual rounds are over. Each allows a stranger module."""
         layouts, usual = (BATCH_FIRST, SEQUENCE_FIRST), distinct_sizes(self.widths[0])
-        yield self._running(self._conventions(distinct_sizes, layouts))
-        yield self._running(self._conventions(distinct_sizes, layouts, other_widths=True))
-        yield self._running(self._conventions(lambda _: replace(usual, memory_length=usual.length), layouts))
-        yield self._running(self._conventions(lambda width: replace(distinct_sizes(width), batch=1), (UNBATCHED,)))
-        yield self._running(self._tables())
-        for sizes in self._odd_sizes(usual):
-            yield self._running(self._conventions(lambda _, sizes=sizes: sizes, layouts))  # type: ignore[misc]
-        yield self._running(self._conventions(distinct_sizes, layouts, anywhere=True))
+        plain = list(self._conventions(distinct_sizes, layouts))
+        # What `*args` passes on may be required further in.
+        passed_on = [dict.fromkeys(self.unnamed[: count + 1], NONE) for count in range(len(self.unnamed))]
+        longer = [each.given(more) for more in passed_on for each in plain if not more.keys() & each.arguments.keys()]
+        yield self._running([*plain, *longer]), False
+        yield self._running(self._conventions(distinct_sizes, layouts, other_widths=True)), False
+        for conventions in (
+            self._conventions(lambda _: replace(usual, memory_length=usual.length), layouts),
+            self._conventions(lambda width: replace(distinct_sizes(width), batch=1), (UNBATCHED,)),
+            self._tables(),
+            *(self._conventions(partial(lambda sizes, _: sizes, sizes), layouts) for sizes in self._odd_sizes(usual)),
+            self._conventions(distinct_sizes, layouts, anywhere=True),
+        ):
+            yield self._running(conventions), True
 
     def _odd_sizes(self, usual: Sizes) -> Iterator[Sizes]:
         for axis in (0, 1) if self.shown else ():
@@ -110,6 +117,7 @@ class Search:
 
     def _assignments(self, anywhere: bool) -> Iterator[dict[str, str]]:
         free = [name for name, p in self.parameters.items() if name not in self.fixed and p.default in (p.empty, None)]
+        free = free if anywhere else [name for name in free if name not in self.unnamed] or free
         names = [name for name in free if anywhere or name == free[0] or not SIDE_INPUT.search(name)][:7]
         for pattern in PATTERNS if names else ():
             for others in itertools.combinations(names[1:], len(pattern) - 1):
@@ -142,7 +150,7 @@ class Search:
                     arguments = dict(zip(names, order, strict=False))
                     yield Convention(self.function, self.parameters, arguments, {"x": width}, sizes=distinct_sizes(width))
 
-    def _running(self, conventions: Iterator[Convention]) -> list[Convention]:
+    def _running(self, conventions: Iterable[Convention]) -> list[Convention]:
         reached = {convention: self._attempt(convention) for convention in conventions}
         if running := [convention for convention, progress in reached.items() if progress is None]:
             return running
@@ -182,8 +190,7 @@ class Search:
 
     def _attempt(self, convention: Convention) -> int | None:
         """None if the call runs, or else how far it gets."""
-        self.tries += 1
-        if self.tries > TRIES:
+        if self.spent > BUDGET:
             return 0
         progress = Progress()
 
@@ -197,6 +204,8 @@ class Search:
         except REFUSALS as error:
             self.furthest = max(self.furthest, (progress.calls, error), key=lambda pair: pair[0])
             return progress.calls
+        finally:
+            self.spent += progress.calls + 100
         return None
 
 
@@ -212,32 +221,45 @@ def find_calls(borrowed: Borrowed, hints: Hints) -> list[Convention]:
         return convention(convention.case())
 
     search = Search(borrowed.module, hints, run)
-    ranked: dict[tuple[int, ...], list[Convention]] = {}
-    for number, running in enumerate(search.rounds()):
-        most = max(ranked, default=(-1, -1))[:2]
+    stated = stated_pad_ids(borrowed.module, hints)
+    found: list[Convention] = []
+    best = (0, -1, 0, 0)
+    for running, is_late in search.rounds():
+        ranked: dict[tuple[int, int, int, int], list[Convention]] = {}
         for convention in running:
             with contextlib.suppress(*REFUSALS):
                 trace = Trace(borrowed, convention, convention.case())
                 # A call that takes one batch size only has probably taken a fixed length for it.
                 other = replace(convention, sizes=replace(convention.sizes, batch=convention.sizes.batch + 1))
-                if (rank := _rank(convention, trace)) and (rank := (runs(run, other), *rank))[:2] > most:
-                    ranked.setdefault(rank, []).append(_with_vocabulary(convention, trace))
-        any_batch, used, streams, _ = max(ranked, default=(0, 0, 0, 0))
-        # Idle parameters may be waiting for a second input of another width, or of equal length.
-        if any_batch and (number > 1 or used == len(borrowed.parameters) or streams > 1):
+                if rank := _rank(convention, trace):
+                    ranked.setdefault((runs(run, other), *rank), []).append(_with_vocabulary(convention, trace, stated))
+        top = max(ranked, default=best)
+        if top[:2] > best[:2]:
+            found, best = ranked[top], top
+        elif top > best and ranked[top][0].tokens:  # ids that were made up may be a second input, or only positions
+            found, best = ranked[top] + found, top
+        # Idle parameters, too, may be waiting for a second input of another width or of equal length.
+        any_batch, used, streams, _ = best
+        if any_batch and (is_late or streams > 1 or (used == len(borrowed.parameters) and not _makes_up_ids(found[0]))):
             break
-    if not ranked:
+    if not found:
         raise Uncallable(search.furthest[1])
-    return ranked[max(ranked)]
+    return found
 
 
-def _with_vocabulary(convention: Convention, trace: Trace) -> Convention:
+def _makes_up_ids(convention: Convention) -> bool:
+    fillers = [each for each in convention.arguments.values() if isinstance(each, Filler)]
+    return bool(convention.tokens) and any(isinstance(each.make(convention.case()), Tensor) for each in fillers)
+
+
+def _with_vocabulary(convention: Convention, trace: Trace, stated: list[int]) -> Convention:
     lookups = {stream: node for stream in convention.tokens if (node := lookup(trace, stream))}
     sizes = {stream: len(next(p for p in node.parents if p.weighty).value) for stream, node in lookups.items()}
-    return replace(convention, widths={**convention.widths, **sizes})
+    special = [each for stream in lookups for each in compared_ids(trace, stream)] + stated
+    return replace(convention, widths={**convention.widths, **sizes}, special=tuple(dict.fromkeys(special)))
 
 
-def _rank(convention: Convention, trace: Trace) -> tuple[int, ...] | None:
+def _rank(convention: Convention, trace: Trace) -> tuple[int, int, int] | None:
     """None for a call that puts an input where the module may do without one, and to no effect."""
     idle = [name for name, stream in convention.streams.items() if stream not in trace.output.streams]
     if len(convention.widths) > 1 and any(SIDE_INPUT.search(name) or not convention.is_required(name) for name in idle):
@@ -265,7 +287,7 @@ def materialised(module: nn.Module, hints: Hints) -> nn.Module:
     with calm():
         search = Search(module, hints, lambda convention: convention(convention.case()))
         search.function = fresh
-        if not any(search.rounds()):
+        if not any(running for running, _ in search.rounds()):
             raise Uncallable(search.furthest[1])
     return min(copies, key=lazy)
 

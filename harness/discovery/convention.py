@@ -43,6 +43,7 @@ class Convention:
     layout: str = BATCH_FIRST
     sizes: Sizes = Sizes()
     pad_ids: Mapping[str, int] = field(default_factory=dict)
+    special: tuple[int, ...] = ()  # ids that the module looks out for, and that are therefore no words
 
     @property
     def streams(self) -> dict[str, str]:
@@ -70,7 +71,7 @@ class Convention:
 
         def draw(stream: str, width: int) -> Tensor:
             if stream in self.tokens:
-                return draw_tokens(sizes.batch, sizes.of(stream), width, self.pad_ids.get(stream), generator)
+                return draw_tokens(sizes.batch, sizes.of(stream), width, self.special, generator)
             return torch.randn(sizes.batch, sizes.of(stream), width, generator=generator, dtype=torch.float64)
 
         return Case({stream: draw(stream, width) for stream, width in self.widths.items()}, seed=seed)
@@ -90,8 +91,8 @@ class Convention:
                 values[name] = copies[id(inputs[source])]
             elif isinstance(source, Filler):
                 values[name] = source.make(case)
-            elif source.is_needed(case) or self.is_required(name):
-                values[name] = source(case)
+            else:
+                values[name] = source(case) if source.is_needed(case) or self.is_required(name) else None
         args = []
         for name, parameter in self.parameters.items():
             if name not in values or parameter.kind is parameter.KEYWORD_ONLY:
@@ -106,10 +107,7 @@ class Convention:
 
     def _with_pad_id(self, stream: str, case: Case) -> Tensor:
         tensor, pad_id = case.inputs[stream], self.pad_ids.get(stream)
-        if pad_id is None:
-            return tensor
-        tensor = tensor.masked_fill(tensor == pad_id, (pad_id + 1) % self.widths[stream])
-        return tensor.masked_fill(case.padding[stream], pad_id) if stream in case.padding else tensor
+        return tensor if pad_id is None or stream not in case.padding else tensor.masked_fill(case.padding[stream], pad_id)
 
     def _laid_out(self, tensor: Tensor) -> Tensor:
         if self.layout == UNBATCHED:

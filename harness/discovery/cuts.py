@@ -177,7 +177,10 @@ class Cuts:
         if stage is None:
             if node.op not in STATISTICS | WHOLE_NORMS | ACTIVATIONS:
                 return None
-            self.stages.append(stage := Pointwise(live[0], [], self.sizes, is_norm=node.op not in ACTIVATIONS))
+            stage = Pointwise(live[0], [], self.sizes, is_norm=node.op not in ACTIVATIONS)
+            if node.op in STATISTICS and live[0].op in ("pow", "square", "mul") and len(live[0].parents) == 1:
+                stage.source, stage.nodes = live[0].parents[0], [live[0]]  # a mean square begins with the square
+            self.stages.append(stage)
         stage.nodes.append(node)
         size = stage.source.value.numel()
         if node.op in WHOLE_NORMS | ACTIVATIONS:

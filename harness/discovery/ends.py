@@ -20,6 +20,7 @@ from .projection import as_projection, canonical
 from .trace import WEIGHS, Node, Trace, ancestors
 
 LOOKUPS = {"embedding", "getitem", "index_select"}
+COMPARISONS = {"eq", "ne", "not_equal", "gt", "le"}
 ARITHMETIC = {"add", "sub", "mul", "div", "copy"}
 
 
@@ -59,6 +60,16 @@ def lookup(trace: Trace, stream: str) -> Node | None:
     return None
 
 
+def compared_ids(trace: Trace, stream: str) -> list[int]:
+    """The numbers that the module compares a stream's ids with."""
+    found = []
+    for node in trace.nodes:
+        if node.streams == {stream} and not any(parent.value.is_floating_point() for parent in node.parents):
+            others = [torch.as_tensor(getattr(each, "value", each)) for each in node.args[1:2] if node.op in COMPARISONS]
+            found += [int(each) for each in others if each.numel() == 1] + [0] * (node.op in ("bool", "sign"))
+    return found
+
+
 def is_product(node: Node) -> bool:
     """Of two computed tensors, as in attention."""
     return node.op in PRODUCTS and (node.op in WEIGHS or sum(bool(parent.streams) for parent in node.parents) > 1)
@@ -76,6 +87,8 @@ def front_of(trace: Trace, start: Node) -> Front | None:
     for node, read_until in flow.items():
         if node.op in STATISTICS | WHOLE_NORMS or (attention and all(node.index >= p.index for p in projections)):
             break
+        if sum(parent in flow for parent in node.parents) > 1 and any(p.index < node.index for p in projections):
+            break  # a residual connection: the layers have begun
         if reach <= node.index and node.op not in KEEPS_VALUES and canonical(node, sizes) is not None:
             gates.append(node)
         reach = max(reach, read_until)

@@ -48,7 +48,9 @@ def stated(module: nn.Module) -> Iterator[tuple[str, int]]:
             yield from ((str(name), value) for name, value in attributes.items() if type(value) is int)
 
 
-def stated_pad_ids(module: nn.Module) -> list[int]:
+def stated_pad_ids(module: nn.Module, hints: Hints) -> list[int]:
+    if hints.pad_id is not None:
+        return [hints.pad_id]
     is_pad = re.compile(r"(^|_)pad(ding)?(_token)?_?(id|idx|index)$|^pad(_token)?$", re.IGNORECASE).search
     return list(dict.fromkeys(value for name, value in stated(module) if is_pad(name) and value >= 0))
 
