@@ -20,7 +20,7 @@ from .diagnosis.examination import Examination
 from .diagnosis.failures import CRASH, NOTES, explain_failures
 from .discovery.borrow import borrow
 from .discovery.calls import REFUSALS, Uncallable, materialised
-from .discovery.hints import Hints
+from .discovery.hints import BadHint, Hints
 from .discovery.ops import describe, place_of
 from .reports.report import Outcome, Report
 
@@ -73,6 +73,8 @@ def check(
         try:
             with _progress(report.name) as progress, borrow(materialised(module, hints)) as borrowed:
                 _fill(report, Examination(borrowed, hints, progress), progress)
+        except BadHint:
+            raise
         except Uncallable as failure:
             report.findings = [UNCALLABLE.seen(describe(failure.error), "", [place_of(failure.error)])]
         except REFUSALS as error:

@@ -146,6 +146,8 @@ def scrambled(trace: Trace, cuts: Cuts) -> Iterator[Finding]:
         lengths = (sizes.length, sizes.memory_length)
         swaps = {(a, b) for length in lengths for a, b in ((sizes.batch, length), (length, sizes.batch))}
         mixed = before.value.shape[:2] in swaps and shape[:1] == before.value.shape[1:2]
+        axes = [[size for size in each if size > 1] for each in (before.value.shape, shape)]
+        mixed |= axes[0] != axes[1] and sorted(axes[0]) == sorted(axes[1])
         if not mixed and shape[-1:] == before.value.shape[-1:] and shape[:2] in swaps:
             old, new = canonical(before, sizes), canonical(node, sizes)
             mixed = old is not None and new is not None and old.shape == new.shape and not torch.equal(old, new)

@@ -63,7 +63,7 @@ def causality(reading: Reading, masks: Masks) -> Iterator[Finding]:
             return
     else:
         return
-    if not any(finding.cause.blocks for finding in masks.findings):
+    if not masks.unread_names:  # one of them may be the causal mask
         yield from (stage.finding(MISSING, detail, OBSERVED.format("without")) for stage in open_stages)
 
 

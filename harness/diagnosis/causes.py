@@ -73,7 +73,7 @@ UNREADABLE = Cause(
     "unchecked.unreadable",
     "It could not be read as a Transformer: {}.",
     "Attention, a layer, a stack, a positional encoding or a whole model from token ids can be checked.",
-    "Check its parts one by one, or pass `call=` to reach the part that you mean.",
+    "Check its parts one by one, or pass `call=` in Python to reach the part that you mean.",
     "note",
     blocks=True,
 )
@@ -81,7 +81,7 @@ UNCALLABLE = Cause(
     "unchecked.uncallable",
     "No way to call it was found. The likeliest call failed with {}",
     "It should accept [batch, length, width] vectors or [batch, length] token ids.",
-    "Pass one valid call as `example=(args, kwargs)`, or wrap it with `call=lambda module, x: ...`.",
+    "In Python, pass one valid call as `example=(args, kwargs)`, or wrap it with `call=lambda module, x: ...`.",
     "note",
     blocks=True,
 )

@@ -68,7 +68,7 @@ UNREAD = Cause(
     "unchecked.mask",
     "No encoding of {} acted as a mask, so masking was not checked.",
     "A mask should be boolean, 0 and 1, additive or a list of lengths, over batch, query and key.",
-    "Check the attention module alone, or pass `call=` to build the mask in the form that the module wants.",
+    "Check the attention module alone, or pass `call=` in Python to build the mask in the form that the module wants.",
     "note",
     blocks=True,
 )
@@ -108,6 +108,7 @@ class Masks:
     padded: set[str] = field(default_factory=set)  # sites
     paired: set[str] = field(default_factory=set)
     idle: list[str] = field(default_factory=list)  # arguments that were not exercised
+    unread_names: list[str] = field(default_factory=list)
     unheard: list[Trace] = field(default_factory=list)  # one pass with a mask that had no effect
 
     def __post_init__(self) -> None:
@@ -270,6 +271,7 @@ class Masks:
                 self._say(IGNORED, stages, f"`{name}` has no effect", "Observed: every attention answers as without it.")
             elif any(site not in self.padded | self.paired for site in self.sites):
                 self.findings.append(UNREAD.seen(f"`{name}`"))
+                self.unread_names.append(name)
 
     def _judge_together(self) -> None:
         channels = self.convention.channels.values()

@@ -119,8 +119,8 @@ STRAY_ACTIVATION = Cause(
 )
 SCRAMBLED = Cause(
     "layout.reshape",
-    "A reshape from {} stands where a transpose is needed, so rows and positions are mixed.",
+    "A reshape from {} stands where a transpose is needed, so rows, positions or features are mixed.",
     "Every vector should stay with its row and its position.",
-    "Use `transpose(0, 1)` to change between batch first and sequence first.",
+    "Use `transpose` or `permute` to exchange axes.",
     explains=("unexplained", "unchecked.unreadable", "mask.ignored", "unchecked.mask", "positions.numbering"),
 )

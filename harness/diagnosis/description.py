@@ -22,7 +22,7 @@ def phrases(examination: Examination) -> list[str]:
 def _call(reading: Reading) -> Iterator[str]:
     convention = reading.convention
     yield convention.layout
-    if len(convention.widths) > 1:
+    if len(convention.widths) > 1 and list(convention.streams) != list(ROLES[0].values()):
         roles = ROLES[reading.kind != "attention"]
         yield ", ".join(f"{roles[stream]} = {name}" for name, stream in convention.streams.items())
     if reading.kind == "model":
@@ -57,9 +57,7 @@ def _masks(examination: Examination) -> Iterator[str]:
     if masks is None:
         yield from ["masks not probed"] * bool(examination.reading.stages)
         return
-    for name, channel in convention.channels.items():
-        if name not in masks.idle:
-            yield f"{name}: {channel}"
+    yield from _grouped({name: str(each) for name, each in convention.channels.items() if name not in masks.idle}, ": ")
     if masks.idle:
         yield f"not exercised: {', '.join(masks.idle)}"
     if convention.pad_ids:
@@ -83,10 +81,15 @@ def _positions(reading: Reading) -> Iterator[str]:
 def _weights(reading: Reading) -> Iterator[str]:
     """Of the first attention, by the names of its parameters."""
     stage = next((stage for stage in reading.stages if stage.packing), None)
-    roles = []
+    roles = {}
     for role in ("q", "k", "v", "out"):
         if stage and (slot := stage.slots.get(f"{role}.weight")):
             path = reading.borrowed.paths.get(id(slot.parameters[0]), "a new weight on every call")
             name = path.removeprefix(f"{stage.path}.").removesuffix(".weight")
-            roles.append(f"{role} = {name}{', ...' * (len(slot.parameters) > 1)}")
-    yield from [", ".join(roles)] * bool(roles)
+            roles[role] = name + " etc." * (len(slot.parameters) > 1)
+    yield from [", ".join(_grouped(roles, " = "))] * bool(roles)
+
+
+def _grouped(meanings: dict[str, str], link: str) -> Iterator[str]:
+    for meaning in dict.fromkeys(meanings.values()):
+        yield ", ".join(name for name, each in meanings.items() if each == meaning) + link + meaning

@@ -16,10 +16,10 @@ from ..core.weights import members
 from ..discovery.borrow import Borrowed
 from ..discovery.calls import runs
 from ..discovery.convention import UNBATCHED, Filler
-from ..discovery.hints import Hints, stated_pad_ids
+from ..discovery.hints import BadHint, Hints, stated_pad_ids
 from ..discovery.ops import Widen
 from ..discovery.trace import Trace
-from . import behaviour, parameters
+from . import behaviour, parameters, surroundings
 from .causality import causality
 from .causes import FLOAT32, Cause, Finding
 from .channels import Masks
@@ -61,6 +61,9 @@ class Examination:
         self.progress("finding a call and reading the stages")
         self.borrowed.randomise(0)
         self.reading = reading = best_reading(self.borrowed, self.hints)
+        for stage in reading.stages:
+            if self.hints.heads and stage.attends and stage.picture and stage.picture[1].shape[-1] % self.hints.heads:
+                raise BadHint(f"heads is {self.hints.heads}, which does not divide the width {stage.picture[1].shape[-1]}")
         self.stated = stated_pad_ids(self.borrowed.module, self.hints)
         if reading.kind is None and not any(stage.attends for stage in reading.stages):
             self.findings = reading.findings
@@ -110,6 +113,8 @@ class Examination:
         yield from behaviour.state_kept(borrowed, convention, convention.case(1), convention.case(2))
         yield from behaviour.input_changed(borrowed, convention, convention.case(1))
         yield from dropout_faults(borrowed, reading.body(convention), reading.trace.case)
+        yield from surroundings.head_softmax(whole) if reading.ends else ()
+        yield from surroundings.table_left_behind(borrowed, whole) if reading.encodings else ()
         yield from self._size_limits()
         yield from self._head_counts()
         if reading.kind == "positional" and reading.encodings["x"].positions.learned:

@@ -27,9 +27,9 @@ EMPTY_ROW = Cause(
 )
 CRASH = Cause(
     "unchecked.crash",
-    "A clause could not run: {}",
+    "The check could not be completed: {}",
     "The module should accept other batch sizes and masks than the first that worked.",
-    "Mend the error if the input was valid, or pass `call=` to give the module what it needs.",
+    "Mend the error if the input was valid, or pass `call=` in Python. If no line of yours is named, the fault may be the checker's.",
     "note",
     blocks=True,
 )

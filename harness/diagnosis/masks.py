@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ..core.case import SITES, Case, additive
+from ..core.case import SITES, Case, additive, future
 from ..core.compare import COARSE, difference
 from ..core.formula import Attention
 from ..discovery.cuts import Cuts, Sublayer
@@ -39,6 +39,15 @@ PLACEMENT = Cause(
     },
     at=("repeat", "unsqueeze", "masked_fill", "add"),
     explains=("mask.padding-unmasked",),
+)
+JOINED = Cause(
+    "mask.joined-wrongly",
+    "A key is blocked only if it is both padding and in the future, so the model reads ahead.",
+    "It should be blocked if it is either.",
+    "Join masks of kept keys with `&`, and masks of blocked keys with `|`.",
+    ways={"": [{"place": lambda mask, heads: mask.masked_fill(~future(*mask.shape[2:]), 0)}]},
+    at=("masked_fill", "add"),
+    explains=("mask.causal-missing", "mask.not-causal"),
 )
 QUERY_AXIS = Cause(
     "mask.on-queries",
@@ -127,5 +136,5 @@ def _answer(
 
 def _deviations(form: Attention, error: Callable[[Attention], float], known: dict[str, Deviation]) -> Iterator[Deviation]:
     yield from list(known.values())
-    yield from ways(PLACEMENT, scores.MASK_LATE)
+    yield from ways(PLACEMENT, JOINED, scores.MASK_LATE)
     yield from weak_fills(form, error)

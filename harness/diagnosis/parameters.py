@@ -70,7 +70,7 @@ def built_in_forward(borrowed: Borrowed, trace: Trace) -> Iterator[Finding]:
 
 def shared(stages: list[Explained]) -> Iterator[Finding]:
     seen: dict[int, str] = {}
-    for stage in stages:
+    for stage in (stage for stage in stages if stage.fit is None or stage.holds):  # otherwise roles are a guess
         for part, slot in stage.slots.items():
             role = f"{stage.name}.{part}"
             if slot and (other := seen.setdefault(slot.start, role)) != role:

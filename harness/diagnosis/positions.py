@@ -185,7 +185,7 @@ class Positions:
         self.scale = float((words * x).sum() / x.square().sum())
         self.returns_table = not self.spoken.output.streams
         joins = [n for n in self.spoken.nodes if n.streams and any(p.value.ndim and not p.streams for p in n.parents)]
-        self.place = joins[-1].place if joins else self.spoken.output.place
+        self.place = next((n.place for n in reversed(ancestors([self.spoken.output]) + joins) if n.place.file), Place())
         if (words - self.scale * x).abs().max() > COARSE * x.abs().max():
             self._not_a_sum(self.spoken.output.value / x)
         elif not self.table.any():
@@ -195,7 +195,7 @@ class Positions:
             self._judge_scale()
 
     def _say(self, cause: Cause, detail: object, evidence: str) -> None:
-        finding = cause.seen(detail, evidence, [self.place or Place()], "positions")
+        finding = cause.seen(detail, evidence, [self.place], "positions")
         expected = self.fit.intended if self.fit else Sinusoid()
         finding.picture = None if self.learned else (expected(*self.table.shape[1:]), self.table[0])
         self.findings.append(finding)
@@ -230,7 +230,11 @@ class Positions:
         by_row = difference(self.table, self.table[:1].expand_as(self.table)) > COARSE
         stored = [node for node in ancestors([self.silent.output]) if node.parameter is not None]
         if by_row and by_place:
-            self._say(UNEXPLAINED, "The positions differ from row to row", "Observed on words of zeros.")
+            lookups = [node for node in ancestors([self.silent.output]) if node.op == "embedding"]
+            if any(len(p.value.unique()) > max(self.table.shape[:2]) for n in lookups for p in n.parents if not p.weighty):
+                self._say(NUMBERING, "by their ids", "Observed: the index holds more values than there are places.")
+            else:
+                self._say(UNEXPLAINED, "The positions differ from row to row", "Observed on words of zeros.")
             return
         rows = [node.value.reshape(-1, table.shape[1]) for node in ancestors([self.silent.output]) if node.value.shape[-1:] == table.shape[1:]]
         flat_table = any(len(each) > self.table[..., 0].numel() and len(each.unique(dim=0)) == 1 for each in rows)

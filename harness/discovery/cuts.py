@@ -30,7 +30,7 @@ class Sublayer:
 
     @property
     def attends(self) -> bool:
-        return any(node.op in PRODUCTS | WEIGHS for node in self.core)
+        return any(node.op in PRODUCTS for node in self.core)
 
     @property
     def nodes(self) -> list[Node]:

@@ -13,6 +13,10 @@ from ..core.weights import members
 from .ops import leaves
 
 
+class BadHint(ValueError):
+    """A hint that the module turns out not to allow."""
+
+
 @dataclass(frozen=True)
 class Hints:
     kind: str | None = None

@@ -30,7 +30,10 @@ MOVES = {"transpose", "permute", "movedim", "swapaxes", "squeeze", "unsqueeze", 
 KEEPS_VALUES = CASTS | DROPOUTS | RESHAPES | MOVES
 NARROW = (torch.float32, torch.float16, torch.bfloat16)
 # Frames that never hold the user's mistake.
-PLUMBING = tuple(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, __file__))
+PLUMBING = tuple(
+    f"{folder}{os.sep}"
+    for folder in (Path(torch.__file__).parent, *(Path(__file__).parents[1] / name for name in ("core", "discovery", "diagnosis")))
+)
 
 
 @functools.lru_cache(4096)

@@ -88,7 +88,7 @@ def _columns(widths: list[int], width: int, heads: int) -> Iterator[tuple[list[T
                 yield list(grid.flatten(1)), interleaved, False
         if sorted(widths) == [width, 2 * width]:  # Q alone, and K and V fused per head
             alone, fused = sorted(everything.split(widths), key=len)
-            yield [alone, *fused.view(heads, 2, -1).transpose(0, 1).flatten(1)], None, False
+            yield [alone, *fused.view(heads, 2, -1).transpose(0, 1).flatten(1)], None, True
     elif set(widths) == {3 * width} and len(widths) < 4:  # a fused projection of each input, of which a third is kept
         for parts, merged, usual in _columns(widths[:1], width, heads):
             yield [part + 3 * width * min(n, len(widths) - 1) for n, part in enumerate(parts)], merged, usual
