@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import functools
 import multiprocessing
 import os
 import sys
@@ -23,10 +24,15 @@ class Row:
     masked_allclose: bool
 
 
-def measure(index):
-    """A slow clause runs only on the faults that name it."""
+def is_tried(clause, entry, thorough):
+    """Besides its own clause, a fault meets the quick ones. Unless `thorough`, a module meets only those on modules."""
+    near = thorough or clause.kinds or not entry.kind
+    return clause.id == entry.clause or (near and not clause.slow and reaches(clause, entry))
+
+
+def measure(index, thorough):
     entry = FAULTS[index]
-    tried = [c for c in clauses().values() if c.id == entry.clause or (not c.slow and reaches(c, entry))]
+    tried = [clause for clause in clauses().values() if is_tried(clause, entry, thorough)]
     failing = [clause.id for clause in tried if catches(clause, entry)]
     compared = rivals.allclose(entry, masked=False), rivals.allclose(entry, masked=True)
     return Row(failing, entry.clause in failing, rivals.two_translations(entry), *compared)
@@ -38,7 +44,7 @@ def show_faults(pool, names):
     chosen = [index for index, entry in enumerate(FAULTS) if not names or entry.name in names]
     rows = {}
     print(f"{'fault':44}{'tag':10}{'caught by':44}{'others':>6}  sentences  allclose")
-    for index, row in zip(chosen, pool.imap(measure, chosen), strict=True):
+    for index, row in zip(chosen, pool.imap(functools.partial(measure, thorough=bool(names)), chosen), strict=True):
         entry, rows[FAULTS[index]] = FAULTS[index], row
         by = entry.clause if row.named else f"MISSED by {entry.clause}"
         sentences = "caught" if row.translations else "."
@@ -87,7 +93,9 @@ def show_seeds(pool, seeds):
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m catalogue", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="FAULT", help="only these, with every clause that catches them")
+    parser.add_argument(
+        "names", nargs="*", metavar="FAULT", help="only these, with every quick clause that catches them"
+    )
     parser.add_argument("--seeds", type=int, nargs=2, metavar=("FIRST", "LAST"), help="look for false alarms instead")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes (default: one per core)")
     options = parser.parse_args()
