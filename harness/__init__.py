@@ -4,14 +4,23 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from .baseline.gate import record, verify
+    from .baseline.transfer import transfer
     from .reports.report import Report
     from .runner import check
     from .testing import as_tests
 
-__all__ = ["Report", "as_tests", "check"]
+__all__ = ["Report", "as_tests", "check", "record", "transfer", "verify"]
 
 # Imported on first use, so that `transformer-spec --help` does not wait for torch.
-_HOMES = {"Report": ".reports.report", "as_tests": ".testing", "check": ".runner"}
+_HOMES = {
+    "Report": ".reports.report",
+    "as_tests": ".testing",
+    "check": ".runner",
+    "record": ".baseline.gate",
+    "transfer": ".baseline.transfer",
+    "verify": ".baseline.gate",
+}
 
 
 def __getattr__(name: str) -> object:

@@ -12,7 +12,9 @@ from rich.console import Console
 from rich.text import Text
 from typer import Argument, Option
 
+from .baseline.result import Result
 from .commands.checking import check_target
+from .commands.isolation import Stopped, isolated
 from .core.clause import KINDS
 from .reports import terminal
 from .reports.data import EXIT_CODES, VERSION, Data, without_pictures, worst
@@ -27,6 +29,8 @@ Allow = Annotated[
     list[str] | None, Option(metavar="CAUSE", help="A fault that is meant. Can be repeated.", rich_help_panel=HINTS)
 ]
 Timeout = Annotated[int, Option(min=1, max=10**6, metavar="SECONDS", help="For each import and each module.")]
+Target = Annotated[str, Argument(metavar="TARGET", help="file.py:EXPR or package.module:EXPR")]
+Folder = Annotated[Path, Argument(metavar="DIR", help="The baseline's folder.")]
 
 app = typer.Typer(add_completion=False, no_args_is_help=True)
 
@@ -84,6 +88,33 @@ def check(
 
 
 @app.command()
+def record(
+    target: Target,
+    directory: Folder,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the baseline that DIR holds.")] = False,
+    timeout: Timeout = 1800,
+    heads: Heads = None,
+    pad_id: PadId = None,
+) -> None:
+    """Store what a module computes, before a refactor. The target's code is executed.
+
+    Exits 0 if the baseline was written, and otherwise 2.
+    """
+    _gate("record", target, str(directory), {"heads": heads, "pad_id": pad_id}, overwrite, timeout=timeout)
+
+
+@app.command()
+def verify(
+    target: Target, directory: Folder, timeout: Timeout = 1800, heads: Heads = None, pad_id: PadId = None
+) -> None:
+    """Hold a module to a baseline, whatever its names, packing, layout and masks. The target's code is executed.
+
+    Exits 0 if it behaves the same, 1 if it changed, and 2 if the baseline is missing, damaged or does not fit.
+    """
+    _gate("verify", target, str(directory), {"heads": heads, "pad_id": pad_id}, timeout=timeout)
+
+
+@app.command()
 def explain(id: Annotated[str | None, Argument(metavar="ID", help="Without one, all are listed.")] = None) -> None:
     """Print what a clause demands, or what a cause means and how to fix it."""
     from .commands import explain
@@ -92,6 +123,18 @@ def explain(id: Annotated[str | None, Argument(metavar="ID", help="Without one, 
         _show(explain.explain(id, _width()) if id else explain.listing(_width()))
     except LookupError as error:
         _fail(str(error))
+
+
+def _gate(job: str, *arguments: object, timeout: int) -> NoReturn:
+    try:
+        (outcome,) = isolated(f"{__package__}.commands.gating:{job}", *arguments, timeout=timeout)
+    except Stopped as error:
+        _fail(str(error))
+    if "error" in outcome:
+        _fail(*outcome["error"].splitlines())
+    result = Result(**outcome)
+    _show(result.text(_width()))
+    raise typer.Exit(int(result.changed))
 
 
 def _write_page(path: Path, reports: list[Data]) -> None:
@@ -113,6 +156,6 @@ def _show(text: Text) -> None:
     Console(soft_wrap=True).print(text)
 
 
-def _fail(message: str) -> NoReturn:
-    print(f"Error: {visible(message)}", file=sys.stderr)
+def _fail(*lines: str) -> NoReturn:
+    print("Error:", "\n".join(map(visible, lines)), file=sys.stderr)
     raise typer.Exit(2)
