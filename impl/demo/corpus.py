@@ -27,7 +27,9 @@ class Pair(NamedTuple):
 
 def read_pairs(path: Path, *, header: bool = False, swap: bool = False) -> list[Pair]:
     with path.open("rb") as file:
-        data = file.read(MAX_BYTES + 1)
+        data = b""
+        while len(data) <= MAX_BYTES and (chunk := file.read(max(len(data), 2**16))):  # a pipe has no size to ask for
+            data += chunk
     if len(data) > MAX_BYTES:
         raise InputError(f"{path} is over the limit of {MAX_BYTES // 10**6} MB")
     lines = io.StringIO(decode(data, path), newline=None)
