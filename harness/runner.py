@@ -14,14 +14,14 @@ from .core.clause import Clause, clauses_in
 from .core.subject import Subject
 from .core.weights import members
 from .diagnosis.causes import UNCALLABLE, UNREADABLE, Finding, one_per_cause
-from .diagnosis.channels import UNREAD
 from .diagnosis.description import phrases
 from .diagnosis.examination import Examination
 from .diagnosis.failures import CRASH, NOTES, explain_failures
+from .diagnosis.masking import UNREAD
 from .discovery.borrow import borrow
-from .discovery.calls import REFUSALS, Uncallable, materialised
+from .discovery.calls import Uncallable, materialised
 from .discovery.hints import BadHint, Hints
-from .discovery.ops import describe, place_of
+from .discovery.ops import REFUSALS, describe, place_of
 from .reports.report import Outcome, Report
 
 PARAMETER_LIMIT = 200_000_000  # the work takes about 50 bytes for each
@@ -66,9 +66,13 @@ def check(
     hints = Hints(kind, heads, call, example, pad_id)
     report = Report(getattr(module, "__name__", type(module).__name__))
     module = as_module(module)
-    size = sum(p.numel() for p in members(module).values() if isinstance(p, nn.Parameter) and not nn.parameter.is_lazy(p))
+    size = sum(
+        p.numel() for p in members(module).values() if isinstance(p, nn.Parameter) and not nn.parameter.is_lazy(p)
+    )
     if size > PARAMETER_LIMIT:
-        report.findings = [UNREADABLE.seen(f"it has {size:,} parameters, and the limit is {PARAMETER_LIMIT:,}; build a smaller one")]
+        report.findings = [
+            UNREADABLE.seen(f"it has {size:,} parameters, and the limit is {PARAMETER_LIMIT:,}; build a smaller one")
+        ]
     else:
         try:
             with _progress(report.name) as progress, borrow(materialised(module, hints)) as borrowed:
@@ -78,10 +82,10 @@ def check(
         except Uncallable as failure:
             report.findings = [UNCALLABLE.seen(describe(failure.error), "", [place_of(failure.error)])]
         except REFUSALS as error:
-            if __import__("os").environ.get("RAISE"):
-                raise
             report.findings = [CRASH.seen(describe(error), "", [place_of(error)])]
-    report.clauses = report.clauses or [Outcome(c.id, c.statement, "not run", "the module was not read") for c in clauses()]
+    report.clauses = report.clauses or [
+        Outcome(c.id, c.statement, "not run", "the module was not read") for c in clauses()
+    ]
     _waive(report, [allow] if isinstance(allow, str) else list(allow))
     if kind and report.kind not in (None, kind):
         report.warnings.append(f"kind={kind!r} was given, but the module reads as {report.kind!r}")
@@ -120,12 +124,16 @@ def _fill(report: Report, examination: Examination, progress: Callable[[str], ob
         subjects = [subject for subject in examination.subjects if subject.kind in clause.kinds]
         results = [_run(clause, subject, examination, findings) for subject in subjects]
         order = ("failed", "passed", "not run")
-        status, detail = min(results, key=lambda r: order.index(r[0]), default=("not run", "it is about another kind of module"))
+        status, detail = min(
+            results, key=lambda r: order.index(r[0]), default=("not run", "it is about another kind of module")
+        )
         outcomes.append(Outcome(clause.id, clause.statement, status, detail))
     failed = {outcome.id: outcome.detail for outcome in outcomes if outcome.status == "failed"}
     findings = one_per_cause([*examination.findings, *explain_failures(examination, failed), *findings])
     faulty = any(finding.severity == "fault" for finding in findings)
-    report.findings = [finding for finding in findings if not (faulty and finding.cause in (CRASH, UNREAD, *NOTES.values()))]
+    report.findings = [
+        finding for finding in findings if not (faulty and finding.cause in (CRASH, UNREAD, *NOTES.values()))
+    ]
     report.clauses, report.kind, report.reading = outcomes, examination.reading.kind, phrases(examination)
     report.reference = REFERENCES.get(examination.body.kind if examination.body else report.kind or "", "torch.nn")
 

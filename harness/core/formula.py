@@ -23,7 +23,7 @@ def project(x: Tensor, weights: Weights, name: str) -> Tensor:
 
 
 def split_heads(x: Tensor, heads: int) -> Tensor:
-    return x.unflatten(-1, (heads, -1)).transpose(1, 2)  # [batch, head, length, head width]
+    return torch.unflatten(x, -1, (heads, -1)).transpose(1, 2)  # [batch, head, length, head width]
 
 
 def merge_heads(x: Tensor) -> Tensor:

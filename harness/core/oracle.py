@@ -149,7 +149,6 @@ def _masks(case: Case, form: Attention) -> tuple[Tensor, Tensor | None]:
 
 def _run(design: Design, core: nn.Module, parts: dict[str, nn.Module], case: Case) -> Tensor:
     masks = {form.site: _masks(case, form) for form in design.attentions}
-    output: Tensor
     if isinstance(core, nn.MultiheadAttention):
         ((pairs, padding),) = masks.values()
 
@@ -164,14 +163,11 @@ def _run(design: Design, core: nn.Module, parts: dict[str, nn.Module], case: Cas
         return torch.as_tensor(parts.get(f"{side}.input_norm", nn.Identity())(case.inputs[stream]))
 
     if "cross" not in masks:
-        output = core(entering("encoder", "x"), *masks["self"], is_causal=False)
-        return output
+        return torch.as_tensor(core(entering("encoder", "x"), *masks["self"], is_causal=False))
     x, memory = entering("decoder", "x"), entering("encoder", "memory")
     arguments = {"tgt": x, "tgt_is_causal": False}
     for prefix, site in (("tgt", "self"), ("memory", "cross"), ("src", "source")):
         if site in masks:
             arguments[f"{prefix}_mask"], arguments[f"{prefix}_key_padding_mask"] = masks[site]
-    output = (
-        core(src=memory, src_is_causal=False, **arguments) if "source" in masks else core(memory=memory, **arguments)
-    )
-    return output
+    arguments |= {"src": memory, "src_is_causal": False} if "source" in masks else {"memory": memory}
+    return torch.as_tensor(core(**arguments))

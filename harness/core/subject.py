@@ -125,7 +125,11 @@ class Subject:
         padded, paired = (self.padded, self.paired) if masked else ((), ())
         padding = {stream: draw_padding(sizes.batch, sizes.of(stream), sides, generator) for stream in padded}
         if self.pad_id is not None:
-            inputs |= {stream: inputs[stream].masked_fill(mask, self.pad_id) for stream, mask in padding.items() if stream not in self.vectors}
+            inputs |= {
+                stream: inputs[stream].masked_fill(mask, self.pad_id)
+                for stream, mask in padding.items()
+                if stream not in self.vectors
+            }
         pairs = {}
         for site in paired:
             hidden = blocked(Case(inputs, padding).bias(site))[:, 0]
@@ -145,7 +149,9 @@ class Subject:
         return [site for site in SITES if any(form.site == site for form in self.design.attentions)]
 
 
-def draw_tokens(batch: int, length: int, vocabulary: int, avoid: Container[int], generator: torch.Generator) -> Tensor:
+def draw_tokens(
+    batch: int, length: int, vocabulary: int, avoid: Container[int | None], generator: torch.Generator
+) -> Tensor:
     """Distinct within a row as far as the vocabulary allows. The lowest ids are left out, as they are often special."""
     ids = torch.tensor([i for i in range(min(3, vocabulary // 3), min(vocabulary, 64)) if i not in avoid] or [0])
     order = torch.rand(batch, len(ids), generator=generator, dtype=torch.float32).argsort()

@@ -76,7 +76,7 @@ def head_counts(cut: Sublayer, hint: int | None) -> list[int]:
     sizes = [size for node in products[-1:] + products[:1] for size in reversed(node.value.shape) if size > 1]
     sizes += [size for node in products[:1] for parent in node.parents for size in reversed(parent.value.shape)]
     counts = [width // size for size in sizes if size > 1 and width % size == 0]
-    return list(dict.fromkeys([hint] * bool(hint) + counts))[:3] or [1]  # type: ignore[return-value]
+    return list(dict.fromkeys([hint, *counts] if hint else counts))[:3] or [1]
 
 
 def readings(cuts: Cuts, cut: Sublayer, hint: int | None) -> list[tuple[Heads, Attention]]:
@@ -101,7 +101,10 @@ def scales(base: Attention, heads: Heads, model_width: int) -> list[Deviation]:
     named = [
         (1.0, "not scaled"),
         (model_width**-0.5, f"divided by sqrt({model_width}), the model width, not by sqrt({head})"),
-        (heads.q.shape[-1] ** -0.5, f"divided by sqrt({heads.q.shape[-1]}), the width of all heads, not by sqrt({head})"),
+        (
+            heads.q.shape[-1] ** -0.5,
+            f"divided by sqrt({heads.q.shape[-1]}), the width of all heads, not by sqrt({head})",
+        ),
         (1 / head, f"divided by {head}, not by sqrt({head}): the root is missing, or the scale is applied twice"),
         (base.heads**-0.5, f"divided by sqrt({base.heads}), the number of heads, not by sqrt({head})"),
         (head**0.5, f"multiplied by sqrt({head})"),

@@ -1,7 +1,6 @@
 """Causes that lie in how a module behaves rather than in its arithmetic. Each comes with what was observed."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -9,9 +8,8 @@ from torch import Tensor
 from ..core.case import Case
 from ..core.compare import EXACT, difference
 from ..discovery.borrow import Borrowed
-from ..discovery.calls import REFUSALS
 from ..discovery.cuts import Cuts, Sublayer
-from ..discovery.ops import RESHAPES, Place, describe, in_place, place_of
+from ..discovery.ops import REFUSALS, RESHAPES, describe, in_place, place_of
 from ..discovery.projection import canonical
 from ..discovery.trace import Node, Trace, ancestors, replay
 from .causes import Cause, Finding
@@ -98,9 +96,15 @@ def state_kept(borrowed: Borrowed, call: Call, case: Case, other: Case) -> Itera
         return
     if not same(alone, later):
         pairs = zip(alone.nodes, later.nodes, strict=False)
-        first = next((b for a, b in pairs if b.op and (a.op != b.op or not torch.equal(a.value, b.value))), later.output)
+        first = next(
+            (b for a, b in pairs if b.op and (a.op != b.op or not torch.equal(a.value, b.value))), later.output
+        )
         gap = difference(later.output.value, alone.output.value)
-        yield STATE.seen("gives another result", f"Observed: after a call on other inputs, the output moves by {gap:.2g}.", [first.place])
+        yield STATE.seen(
+            "gives another result",
+            f"Observed: after a call on other inputs, the output moves by {gap:.2g}.",
+            [first.place],
+        )
 
 
 def input_changed(borrowed: Borrowed, call: Call, case: Case) -> Iterator[Finding]:
@@ -109,7 +113,9 @@ def input_changed(borrowed: Borrowed, call: Call, case: Case) -> Iterator[Findin
         trace = Trace(borrowed, lambda _: call(given), case)
     if changed := [stream for stream, x in case.inputs.items() if not torch.equal(given.inputs[stream], x)]:
         shapes = [sorted(case.inputs[stream].shape) for stream in changed]
-        writes = [n.place for n in trace.nodes if n.function and in_place(n.function) and sorted(n.value.shape) in shapes]
+        writes = [
+            n.place for n in trace.nodes if n.function and in_place(n.function) and sorted(n.value.shape) in shapes
+        ]
         yield IN_PLACE.seen("", f"Observed: `{changed[0]}` holds other values after the call.", writes[:1])
 
 
@@ -129,11 +135,11 @@ def detached(trace: Trace, frozen: Sequence[Tensor]) -> Iterator[Finding]:
 
 def fill_thrown_away(trace: Trace) -> Iterator[Finding]:
     read = {parent for node in trace.nodes for parent in node.parents}
-    weighed = {parent for node in trace.nodes if node.op == "softmax" for parent in ancestors([node], lambda n: n.index > node.index - 40)}
+    weighed = set(ancestors(node for node in trace.nodes if node.op == "softmax"))
     for node in trace.nodes:
-        if node.op == "masked_fill" and node.function and not in_place(node.function):
-            if node not in read and node.parents[0].streams and node.parents[0] in weighed:
-                yield THROWN_AWAY.seen("", "Observed: no later operation reads it.", [node.place])
+        returns = node.op == "masked_fill" and node.function and not in_place(node.function)
+        if returns and node not in read and node.parents[0].streams and node.parents[0] in weighed:
+            yield THROWN_AWAY.seen("", "Observed: no later operation reads it.", [node.place])
 
 
 def scrambled(trace: Trace, cuts: Cuts) -> Iterator[Finding]:
@@ -161,4 +167,4 @@ def crash(borrowed: Borrowed, cause: Cause, call: Call, case: Case) -> Iterator[
         Trace(borrowed, call, case)
     except REFUSALS as error:
         shapes = " and ".join(str(list(x.shape)) for x in case.inputs.values())
-        yield cause.seen("", f"Observed on {shapes}: {describe(error)}", [replace(place_of(error) or Place())])
+        yield cause.seen("", f"Observed on {shapes}: {describe(error)}", [place_of(error)])

@@ -6,9 +6,8 @@ from ..discovery.cuts import Cuts
 from ..discovery.trace import Node
 from . import connections as causes
 from .causes import Cause, Finding
-from .stages import Explained, common_path
+from .stages import Explained, Mix, common_path
 
-Mix = dict[Explained | str, float]
 WORDS = {"self": "self-attention", "cross": "cross-attention", "ff": "feed-forward"}
 
 
@@ -39,9 +38,9 @@ class Walk:
         self.own_norm: dict[Explained, Explained | None] = {}
         self.previous: tuple[Explained, Explained | None] | None = None
         first = self.stages[0]
-        if first.part == "norm" and not (self.norm_first and self._norm_before(self.sublayers[0]) is first):
-            if self._is_live(first) and not self.bare:
-                self.lead = self._outer_norm(first, "input_norm")
+        belongs = self.bare or (self.norm_first and self._norm_before(self.sublayers[0]) is first)
+        if first.part == "norm" and not belongs and self._is_live(first):
+            self.lead = self._outer_norm(first, "input_norm")
         for sublayer in self.sublayers:
             self._block(sublayer)
         if (last := self.stages[-1]).part == "norm" and last not in self.claimed and self._is_live(last):
@@ -58,7 +57,10 @@ class Walk:
     def cost(self) -> tuple[int, bool]:
         """Pre-norm with a faulty residual can equal post-norm exactly. Then the first norm's home tells them apart."""
         layers = [s.name.rpartition(".")[0] for s in self.sublayers]
-        homes = [common_path([s.path for s, name in zip(self.sublayers, layers, strict=True) if name == layers[n]]) for n in (0, -1)]
+        homes = [
+            common_path([s.path for s, name in zip(self.sublayers, layers, strict=True) if name == layers[n]])
+            for n in (0, -1)
+        ]
 
         def within(norm: Explained, home: str) -> bool:
             return common_path([norm.path, home]) == home
@@ -69,7 +71,7 @@ class Walk:
         return len(causes_found) + bool(self.spare) + shifted, shifted
 
     def _is_live(self, stage: Explained) -> bool:
-        return any(node in self.live for node in stage.cut.nodes[-1:] + [getattr(stage.cut, "end", None)])
+        return stage.cut.nodes[-1] in self.live
 
     def _say(self, cause: Cause, stage: Explained, detail: str, observed: str) -> None:
         finding = stage.finding(cause, detail, f"Observed: {observed}.")
@@ -103,7 +105,9 @@ class Walk:
         if norm:
             self.claimed.add(norm)
         elif not self.bare:
-            self._say(causes.NORM_MISSING, sublayer, word, f"no norm comes {'before' if self.norm_first else 'after'} it")
+            self._say(
+                causes.NORM_MISSING, sublayer, word, f"no norm comes {'before' if self.norm_first else 'after'} it"
+            )
         self.previous = sublayer, norm
         carried = next((mix for mix in self.mixes if sublayer in mix), None)
         if carried is None or (norm and not self.norm_first and sublayer not in (norm.inputs[0] or {})):
@@ -114,7 +118,9 @@ class Walk:
         later = self.sublayers[self.sublayers.index(sublayer) + 1 :]
         carried = {term: by for term, by in carried.items() if term not in later}
         if norm and not self.norm_first and carried == {sublayer: 1.0} and state | {norm: 1.0} in self.mixes:
-            self._say(causes.NORM_ON_BRANCH, sublayer, word, f"the block returns {spelt(state)} + norm({sublayer.name})")
+            self._say(
+                causes.NORM_ON_BRANCH, sublayer, word, f"the block returns {spelt(state)} + norm({sublayer.name})"
+            )
             self.history.append(state | {norm: 1.0})
             return
         self._residual(sublayer, norm, carried, (state, reads))
@@ -127,7 +133,12 @@ class Walk:
             return
         if rest.keys() == right[0].keys() or (not rest and carried[sublayer] != 1):
             term = next(iter(right[0]))
-            self._say(causes.RESIDUAL_SCALED, sublayer, f"{rest.get(term, 0) / right[0][term]:.4g} x + {carried[sublayer]:.4g} f(x)", observed)
+            self._say(
+                causes.RESIDUAL_SCALED,
+                sublayer,
+                f"{rest.get(term, 0) / right[0][term]:.4g} x + {carried[sublayer]:.4g} f(x)",
+                observed,
+            )
         elif not rest:
             if not self.bare:
                 self._say(causes.RESIDUAL_MISSING, sublayer, word, f"{sublayer.name} is passed on alone")

@@ -48,7 +48,9 @@ def causality(reading: Reading, masks: Masks) -> Iterator[Finding]:
         by_site[site].append(stage)
     if len(masks.listener.attentions) > 1:
         for site, word in (("cross", "the cross-attention"), ("source", "the encoder")):
-            yield from (each.finding(MISPLACED, word, OBSERVED.format("with")) for each in by_site[site] if _is_causal(each))
+            yield from (
+                each.finding(MISPLACED, word, OBSERVED.format("with")) for each in by_site[site] if _is_causal(each)
+            )
     open_stages = [stage for stage in by_site["self"] if not _is_causal(stage)]
     if len(open_stages) < len(by_site["self"]):
         detail = "Some self-attentions are causal and others are not"
@@ -75,7 +77,9 @@ def _predicts_everywhere(reading: Reading) -> bool:
     convention, output = reading.convention, reading.whole.output.value
     if "x" not in convention.tokens or output.shape[:2] != reading.whole.case.x.shape:
         return False
-    whole, layers = (sum(node.op in PRODUCTS | {"linear"} for node in trace.nodes) for trace in (reading.whole, reading.trace))
+    whole, layers = (
+        sum(node.op in PRODUCTS | {"linear"} for node in trace.nodes) for trace in (reading.whole, reading.trace)
+    )
     return "memory" in convention.widths or (whole > layers and output.shape[-1] == convention.widths["x"])
 
 

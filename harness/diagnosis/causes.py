@@ -77,6 +77,7 @@ UNREADABLE = Cause(
     "note",
     blocks=True,
 )
+NOTHING_KNOWN = "it holds no attention with projections, and adds no positions"
 UNCALLABLE = Cause(
     "unchecked.uncallable",
     "No way to call it was found. The likeliest call failed with {}",

@@ -9,70 +9,26 @@ import torch
 from torch import Tensor
 
 from ..core.case import SITES, Case, Sizes, blocked, draw_padding, draw_pairs
-from ..discovery.calls import REFUSALS
 from ..discovery.channel import ATTEND, BLOCKED, CODES, FULL, PADDING, PAIRS, Channel
 from ..discovery.convention import NONE, Convention
+from ..discovery.ops import REFUSALS
 from ..discovery.trace import Trace
 from .causes import Cause, Finding
-from .masks import (
+from .listener import (
     DEVIATES,
     DROPS_CAUSAL,
     IGNORES,
-    INVERTED,
     INVERTS,
     OBEYS,
     ON_QUERIES,
-    QUERY_AXIS,
     UNKNOWN,
     Answer,
     Listener,
 )
+from .masking import IGNORED, INVERTED, MISDIRECTED, PAD_ID, REPLACED, UNMASKED, UNREAD
 
-IGNORED = Cause(
-    "mask.ignored",
-    "{}.",
-    "A mask should reach the scores of the attention that it is meant for, in every layer.",
-    "Pass the mask on, and apply it to the scores before the softmax.",
-    at=("softmax", "scaled_dot_product_attention", "multi_head_attention_forward"),
-    explains=("mask.padding-unmasked", "mask.causal-missing"),
-)
-UNMASKED = Cause(
-    "mask.padding-unmasked",
-    "Padding is not masked in {}, so the result depends on how much of it there is.",
-    "Every attention over a padded sequence should block its padded keys.",
-    "Pass that sequence's padding mask to this attention too.",
-    at=IGNORED.at,
-)
-REPLACED = Cause(
-    "mask.replaces-another",
-    "{}.",
-    "Masks should be combined, so that a key is blocked if any of them blocks it.",
-    "Join the masks with `|`, or add them.",
-    at=IGNORED.at,
-)
-MISDIRECTED = Cause(
-    "mask.wrong-attention",
-    "{}.",
-    "The target's masks belong to self-attention; the source's padding belongs to the encoder and to cross-attention.",
-    "Pass each attention its own mask.",
-    at=IGNORED.at,
-    explains=("mask.padding-unmasked", "mask.ignored", "attention.equal-lengths", "unchecked.mask"),
-)
-PAD_ID = Cause(
-    "mask.pad-id",
-    "Masks are built by comparing with {}.",
-    "They should hide the id that pads the batches.",
-    "Build the masks from the stated pad id.",
-)
-UNREAD = Cause(
-    "unchecked.mask",
-    "No encoding of {} acted as a mask, so masking was not checked.",
-    "A mask should be boolean, 0 and 1, additive or a list of lengths, over batch, query and key.",
-    "Check the attention module alone, or pass `call=` in Python to build the mask in the form that the module wants.",
-    "note",
-    blocks=True,
-)
 MASK_NAME = re.compile(r"mask(?!ed)|valid_len", re.I)
+NO_TENSOR = re.compile(r"^(?!.*Tensor).*\b(str|bool|int|float|dict|Dict)\b")
 FOR_CROSS = re.compile(r"cross|memory|encoder|enc_|context|kv_", re.I)
 WORDS = {"self": "self-attention", "cross": "cross-attention", "source": "the encoder"}
 
@@ -83,6 +39,7 @@ class Probe:
 
     channel: Channel
     answers: list[Answer]
+    sizes: Sizes
 
     def having(self, *reactions: int) -> list[Answer]:
         return [answer for answer in self.answers if answer.reaction in reactions]
@@ -91,7 +48,9 @@ class Probe:
     def rank(self) -> int:
         """Lower is a better account of what the argument means."""
         obeying = self.having(OBEYS, DROPS_CAUSAL)
-        if self.having(UNKNOWN) or not any(answer.site == self.channel.site for answer in obeying + self.having(DEVIATES, ON_QUERIES)):
+        if self.having(UNKNOWN) or not any(
+            answer.site == self.channel.site for answer in obeying + self.having(DEVIATES, ON_QUERIES)
+        ):
             return 4 if self.having(UNKNOWN, INVERTS) or obeying else 3
         if not obeying:
             return 1 if self.having(DEVIATES) else 2
@@ -109,7 +68,7 @@ class Masks:
     paired: set[str] = field(default_factory=set)
     idle: list[str] = field(default_factory=list)  # arguments that were not exercised
     unread_names: list[str] = field(default_factory=list)
-    unheard: list[Trace] = field(default_factory=list)  # one pass with a mask that had no effect
+    unheard: Trace | None = None  # one pass with a mask that had no effect
 
     def __post_init__(self) -> None:
         self.sites = list(dict.fromkeys(site for _, site in self.listener.attentions))
@@ -125,6 +84,7 @@ class Masks:
             or name in convention.channels
             or (name not in convention.arguments and parameter.default is None)
         ]
+        free = [name for name in free if not NO_TENSOR.search(str(convention.parameters[name].annotation))]
         ranks = {}
         for name in sorted(free, key=lambda name: not MASK_NAME.search(name)):
             if MASK_NAME.search(name) or not self._covered():
@@ -170,8 +130,8 @@ class Masks:
         hidden = hidden if channel.pairs else hidden[:, :, :1]
         answers = self.listener.answers(trace, lambda site: hidden, SITES[channel.site][1] if channel.padding else None)
         if answers and not self.unheard and all(answer.reaction == IGNORES for answer in answers):
-            self.unheard.append(trace)
-        return None if answers is None else Probe(channel, answers)
+            self.unheard = trace
+        return None if answers is None else Probe(channel, answers, case.sizes)
 
     def _probe(self, name: str, sizes: Sizes) -> list[Probe]:
         """Encodings in turn, until one is obeyed."""
@@ -199,10 +159,19 @@ class Masks:
         like_torch = any("padding_mask" in other for other in self.convention.parameters)
         groups = PADDING + FULL + PAIRS if "pad" in name or self.convention.tokens else FULL + PADDING + PAIRS
         groups = PAIRS[:1] + groups if like_torch and "pad" not in name else groups
-        likely = "source" if re.search("src|source", name) and "source" in self.sites else "cross" if FOR_CROSS.search(name) or "src" in name else "self"
+        likely = (
+            "source"
+            if re.search("src|source", name) and "source" in self.sites
+            else "cross"
+            if FOR_CROSS.search(name) or "src" in name
+            else "self"
+        )
         sites = sorted(self.sites, key=lambda site: (site != likely, (site == "self") != (likely == "self")))
         shapes = [(site, axes) for axes in dict.fromkeys(groups) for site in sites]
-        return [Channel(site, axes, BLOCKED, self.heads[site], axes not in PAIRS, axes not in PADDING) for site, axes in shapes]
+        return [
+            Channel(site, axes, BLOCKED, self.heads[site], axes not in PAIRS, axes not in PADDING)
+            for site, axes in shapes
+        ]
 
     def _pass(self, name: str, channel: Channel, case: Case) -> Probe | None:
         """One argument carries the case's masks, and the others are neutral."""
@@ -231,15 +200,26 @@ class Masks:
         for answer in probe.having(DEVIATES):
             assert answer.deviation
             self._say(answer.deviation.cause, [answer], answer.deviation.detail, evidence)
-        self._say(INVERTED, probe.having(INVERTS), "another" if probe.having(OBEYS) else "the code that builds it", evidence)
+        self._say(
+            INVERTED, probe.having(INVERTS), "another" if probe.having(OBEYS) else "the code that builds it", evidence
+        )
         if not sites:
-            self._say(QUERY_AXIS, [each for each in probe.having(ON_QUERIES) if SITES[each.site][1] == SITES[channel.site][1]], "", evidence)
+            self._say(
+                [each for each in probe.having(ON_QUERIES) if SITES[each.site][1] == SITES[channel.site][1]],
+                "",
+                evidence,
+            )
         deaf = [answer for answer in probe.having(IGNORES) if answer.site in sites]
         self._say(IGNORED, deaf, f"{what.capitalize()} reaches some layers and not others", evidence)
         if not channel.pairs:
             self._say(REPLACED, probe.having(DROPS_CAUSAL), f"With {what}, the causal mask is lost", evidence)
         wrong = [answer for answer in heard if SITES[answer.site][1] != SITES[channel.site][1]]
-        self._say(MISDIRECTED, wrong, f"{what.capitalize()} falls on {' and on '.join(WORDS[s] for s in sorted(sites))}", evidence)
+        self._say(
+            MISDIRECTED,
+            wrong,
+            f"{what.capitalize()} falls on {' and on '.join(WORDS[s] for s in sorted(sites))}",
+            evidence,
+        )
         return sites
 
     def _adopt(self, name: str, probe: Probe) -> None:
@@ -249,7 +229,7 @@ class Masks:
             channel = replace(channel, pairs=False)
         self.padded |= sites if channel.padding else set()
         self.paired |= sites if channel.pairs else set()
-        if not any(each.cause is MISDIRECTED or "one axis short" in each.summary for each in self.findings):
+        if probe.sizes == self.convention.sizes:  # otherwise it runs only at telling sizes
             self.convention = self.convention.given({name: channel})
 
     def _share_out(self) -> None:
@@ -268,7 +248,9 @@ class Masks:
             suspects = [site for site in self.sites if site not in alone] if "pad" in name else short
             stages = [Answer(stage, site, IGNORES) for stage, site in self.listener.attentions if site in suspects]
             if rank == 3:
-                self._say(IGNORED, stages, f"`{name}` has no effect", "Observed: every attention answers as without it.")
+                self._say(
+                    IGNORED, stages, f"`{name}` has no effect", "Observed: every attention answers as without it."
+                )
             elif any(site not in self.padded | self.paired for site in self.sites):
                 self.findings.append(UNREAD.seen(f"`{name}`"))
                 self.unread_names.append(name)
@@ -282,13 +264,17 @@ class Masks:
                 for kept in (replace(both, padding=False), replace(both, pairs=False)):
                     probe = self._listen(self.convention, case, kept.hidden(case), both)
                     lost = [answer for answer in probe.having(OBEYS) if answer.site == site] if probe else []
-                    detail = f"Given both masks, attention loses the {'query-by-key' if kept.padding else 'padding'} mask"
+                    detail = (
+                        f"Given both masks, attention loses the {'query-by-key' if kept.padding else 'padding'} mask"
+                    )
                     self._say(REPLACED, lost, detail, "Confirmed: the other mask alone reproduces its output.")
 
     def read_pad_ids(self, stated: list[int]) -> None:
         for stream in self.convention.tokens:
             sites = [site for site in self.sites if SITES[site][1] == stream]
-            for pad_id in (each for each in self.convention.special if sites and 0 <= each < self.convention.widths[stream]):
+            for pad_id in (
+                each for each in self.convention.special if sites and 0 <= each < self.convention.widths[stream]
+            ):
                 convention = replace(self.convention, pad_ids={stream: pad_id})
                 neutral = {name: replace(each, padding=False) for name, each in convention.channels.items()}
                 channel = Channel(sites[0], "b k", f"id {pad_id}", padding=True)
@@ -299,7 +285,9 @@ class Masks:
                     self.findings += [UNREAD.seen("the pad id")] if probe.having(UNKNOWN) else []
                     self.convention = replace(self.convention, pad_ids={**self.convention.pad_ids, stream: pad_id})
                     if stated and pad_id not in stated:
-                        self.findings.append(PAD_ID.seen(f"{pad_id}, though the pad id is {stated[0]}", "Observed in the trace."))
+                        self.findings.append(
+                            PAD_ID.seen(f"{pad_id}, though the pad id is {stated[0]}", "Observed in the trace.")
+                        )
                     break
 
     def judge_padding(self, is_padded: bool) -> None:

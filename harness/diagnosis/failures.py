@@ -29,7 +29,7 @@ CRASH = Cause(
     "unchecked.crash",
     "The check could not be completed: {}",
     "The module should accept other batch sizes and masks than the first that worked.",
-    "Mend the error if the input was valid, or pass `call=` in Python. If no line of yours is named, the fault may be the checker's.",
+    "Mend the error, or pass `call=` in Python. If no line of yours is named, the fault may be the checker's.",
     "note",
     blocks=True,
 )

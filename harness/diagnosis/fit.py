@@ -47,7 +47,10 @@ def changed(form: Formula, deviations: Iterable[Deviation]) -> Formula:
 
 def ways(*causes: Cause) -> list[Deviation]:
     return [
-        Deviation(cause, detail, change) for cause in causes for detail, changes in cause.ways.items() for change in changes
+        Deviation(cause, detail, change)
+        for cause in causes
+        for detail, changes in cause.ways.items()
+        for change in changes
     ]
 
 
@@ -96,3 +99,8 @@ def solve(error: Callable[[float], float], grid: Sequence[float], promising: flo
         if (result := error(rounded)) <= max(3 * least, EXACT / 100):
             return rounded, result
     return found, least
+
+
+def confirmed(fit: Fit[Any], what: str = "this stage's output") -> str:
+    changes = "that one change" if len(fit.deviations) < 2 else f"{len(fit.deviations)} changes"
+    return f"Confirmed: with {changes} the formula reproduces {what} to {max(fit.error, 1e-16):.0e}."

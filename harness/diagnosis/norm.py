@@ -146,7 +146,9 @@ class NormProbe:
         return difference(form(self.weights, self.x), self.y)
 
     def picture(self, form: Norm) -> tuple[Tensor, Tensor] | None:
-        return (form(self.weights, self.x)[0], self.y[0]) if self.y is not None and self.error(form) < torch.inf else None
+        return (
+            (form(self.weights, self.x)[0], self.y[0]) if self.y is not None and self.error(form) < torch.inf else None
+        )
 
     def explain(self, earlier: list[Fit[Norm]], search: bool) -> Fit[Norm] | None:
         known = (replace(fit, error=self.error(fit.form)) for fit in earlier)

@@ -64,8 +64,13 @@ def hidden(borrowed: Borrowed) -> Iterator[Finding]:
 
 def built_in_forward(borrowed: Borrowed, trace: Trace) -> Iterator[Finding]:
     for node in ancestors([trace.output]):
-        if any(each.parameter is not None and id(each.parameter) not in borrowed.paths for each in node.parents):
-            yield TRANSIENT.seen("", f"Observed: `{node.op}` uses a parameter that the module does not hold.", [node.place])
+        if any(
+            each.parameter is not None and each.tracked and id(each.parameter) not in borrowed.paths
+            for each in node.parents
+        ):
+            yield TRANSIENT.seen(
+                "", f"Observed: `{node.op}` uses a parameter that the module does not hold.", [node.place]
+            )
 
 
 def shared(stages: list[Explained]) -> Iterator[Finding]:
@@ -74,14 +79,18 @@ def shared(stages: list[Explained]) -> Iterator[Finding]:
         for part, slot in stage.slots.items():
             role = f"{stage.name}.{part}"
             if slot and (other := seen.setdefault(slot.start, role)) != role:
-                finding = stage.finding(SHARED, f"One weight serves as {other} and as {role}", "Observed: both are the same memory.")
+                finding = stage.finding(
+                    SHARED, f"One weight serves as {other} and as {role}", "Observed: both are the same memory."
+                )
                 finding.picture = None
                 yield finding
 
 
 def idle_parameters(borrowed: Borrowed, trace: Trace) -> dict[str, nn.Parameter]:
     used = {node.parameter.data_ptr() for node in ancestors([trace.output]) if node.parameter is not None}
-    return {borrowed.paths[id(each)]: each for each in borrowed.parameters if each.data_ptr() not in used and each.numel()}
+    return {
+        borrowed.paths[id(each)]: each for each in borrowed.parameters if each.data_ptr() not in used and each.numel()
+    }
 
 
 def unused(
@@ -93,7 +102,9 @@ def unused(
     sublayers = [stage for stage in stages if stage.part != "norm"]
     layers = {common_path([a.path, b.path]) for a, b in pairwise(sublayers) if a.attends and b.part == "ff"} - {""}
     layer_types = {type(parts[path]) for path in layers if path in parts}
-    busy = {prefix for name, p in parts.items() if isinstance(p, nn.Parameter) and name not in idle for prefix in _up(name)}
+    busy = {
+        prefix for name, p in parts.items() if isinstance(p, nn.Parameter) and name not in idle for prefix in _up(name)
+    }
 
     def is_spare(name: str) -> bool:
         path = next(prefix for prefix in _up(name) if prefix not in busy and prefix in parts)

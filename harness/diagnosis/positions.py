@@ -1,29 +1,33 @@
 """Explain a positional encoding: what it does to the words, and which table it adds."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
 from ..core.compare import COARSE, difference
-from ..core.formula import Sinusoid, unchanged
+from ..core.formula import Sinusoid
 from ..discovery.ops import Place
 from ..discovery.trace import Trace, ancestors
-from .causes import UNEXPLAINED, UNREADABLE, Cause, Finding
-from .fit import Deviation, Fit, best, changed, solve, together, ways
+from .causes import NOTHING_KNOWN, UNEXPLAINED, UNREADABLE, Cause, Finding
+from .fit import Fit, best, confirmed
+from .tables import table_error, table_fits
 
-FORMULA = "It should be PE(p, 2i) = sin(p / 10000^(2i / width)) and PE(p, 2i + 1) = cos(p / 10000^(2i / width))."
 BLIND = "Each word should get the row of its own place in the sentence."
 
 BY_ROW = Cause(
     "positions.by-batch-row",
-    "Positions are indexed by the row of the batch, so all words of a sentence get the same one and word order is invisible.",
+    "Positions are indexed by batch row: all words of a sentence get the same one, so word order is invisible.",
     BLIND,
     "Slice the table along the axis that attention runs on: for [batch, length, width], add `pe[: x.size(1)]`.",
 )
-CONSTANT = Cause("positions.constant", "Every word gets the same row of the table.", BLIND, "Add a slice of the table, `pe[:length]`.")
+CONSTANT = Cause(
+    "positions.constant",
+    "Every word gets the same row of the table.",
+    BLIND,
+    "Add a slice of the table, `pe[:length]`.",
+)
 MISSING = Cause(
     "positions.missing",
     "No positions are added to {}, so attention cannot see word order.",
@@ -50,89 +54,6 @@ NUMBERING = Cause(
     BLIND,
     "Number the words with `torch.arange(length)`.",
 )
-EXPONENT = Cause(
-    "positions.exponent",
-    "The exponent is {}.",
-    FORMULA,
-    "With `i = arange(0, width, 2)`, the exponent is `i / width` for both the sine and the cosine.",
-    ways={
-        "doubled: 4i / width, as when an index that steps by two is doubled again": [
-            {"exponent": lambda channel, pair, width: 4 * pair / width}
-        ],
-        "doubled: 2 * channel / width, which counts channels where the formula counts pairs": [
-            {"exponent": lambda channel, pair, width: 2 * channel / width}
-        ],
-        "channel / width, so each cosine has another frequency than its sine": [
-            {"exponent": lambda channel, pair, width: channel / width}
-        ],
-        "halved: i / width, which equals a base of 100": [{"exponent": lambda channel, pair, width: pair / width}],
-        "rounded down by an integer division": [
-            {"exponent": lambda channel, pair, width: 2 * pair // width},
-            {"exponent": lambda channel, pair, width: 2 * channel // width},
-            {"exponent": lambda channel, pair, width: 4 * pair // width},
-        ],
-        "never divided by the width, or divided outside the power": [
-            {"exponent": lambda channel, pair, width: 2.0 * pair},
-            {"exponent": lambda channel, pair, width: 2 * pair - math.log(width, 10000)},
-            {"exponent": lambda channel, pair, width: 2 * pair + math.log(width, 10000)},
-        ],
-    },
-)
-ANGLE = Cause(
-    "positions.angle",
-    "The angle is {}.",
-    FORMULA,
-    "Divide the position by `10000 ** exponent`, or multiply it by `exp(-log(10000) * exponent)`.",
-    ways={
-        "the position times base^exponent, as when a minus sign is lost": [{"angle": lambda p, e, base: p * base**e}],
-        "computed with base and exponent exchanged": [
-            {"angle": lambda p, e, base: p * e**base},
-            {"angle": lambda p, e, base: p * (e * math.log(base)).neg()},
-        ],
-        "(position / base)^exponent": [{"angle": lambda p, e, base: (p / base) ** e}],
-        "the position itself in every channel": [{"angle": lambda p, e, base: p + 0 * e}],
-    },
-)
-WAVES = Cause(
-    "positions.waves",
-    "The table has {}.",
-    FORMULA,
-    "Write sines to `pe[:, 0::2]` and cosines to `pe[:, 1::2]`.",
-    ways={
-        "sines in all channels": [{"waves": (torch.sin, torch.sin)}],
-        "cosines in all channels": [{"waves": (torch.cos, torch.cos)}],
-        "zeros in every second channel": [
-            {"waves": waves}
-            for wave in (torch.sin, torch.cos)
-            for waves in ((wave, torch.zeros_like), (torch.zeros_like, wave))
-        ],
-        "raw angles in some channels": [
-            {"waves": waves} for waves in ((unchanged, unchanged), (torch.sin, unchanged), (unchanged, torch.cos))
-        ],
-    },
-)
-BASE = Cause("positions.base", "The base is {}, not 10000.", FORMULA, "Use 10000, or allow this cause if you meant it.")
-GAIN = Cause(
-    "positions.gain",
-    "The table is added {} times.",
-    "It should be added once, after any scaling of the words.",
-    "Scale the embeddings first, then add the table once.",
-)
-ARRANGED = Cause(
-    "positions.arrangement",
-    "The table has {}.",
-    "The paper interleaves them, sine first. A trained model can use either.",
-    "Nothing to change.",
-    "variant",
-    ways={
-        "its sines and cosines in two halves": [
-            {"halves": True},
-            {"halves": True, "waves": (torch.cos, torch.sin)},
-            {"halves": True, "exponent": lambda channel, pair, width: pair / max(width // 2 - 1, 1)},
-        ],
-        "each cosine before its sine": [{"waves": (torch.cos, torch.sin)}],
-    },
-)
 LEARNED = Cause(
     "positions.learned",
     "The positions are learned, so there is no formula to compare them with.",
@@ -140,30 +61,6 @@ LEARNED = Cause(
     "Nothing to change.",
     "variant",
 )
-DEVIATIONS = ways(ARRANGED, EXPONENT, ANGLE, WAVES)
-ANY_BASE = tuple(10.0 ** (power / 2) for power in range(1, 19))
-
-
-def table_error(form: Sinusoid, table: Tensor) -> float:
-    """Relative to each angle, because a float32 table is off by one rounding of it."""
-    angles = replace(form, waves=(unchanged, unchanged), gain=1.0)(*table.shape).abs()
-    error = float(((form(*table.shape) - table).abs() / (1 + angles.clamp(max=1e5)) / abs(form.gain)).max())
-    return error if math.isfinite(error) else math.inf
-
-
-def _fits(table: Tensor) -> Iterator[Fit[Sinusoid]]:
-    def fit(base: Sinusoid, *deviations: Deviation) -> Fit[Sinusoid]:
-        return Fit(base, deviations, table_error(changed(base, deviations), table))
-
-    bases = [Sinusoid(first=first) for first in range(3)]
-    for count in range(3):
-        yield from (fit(base, *chosen) for base in bases for chosen in together(DEVIATIONS, count))
-        for chosen in together(DEVIATIONS, count - 1) if count else ():
-            form = changed(Sinusoid(), chosen)
-            gain = float(f"{table.norm() / form(*table.shape).norm():.7g}") or 1.0
-            yield fit(bases[0], *chosen, Deviation(GAIN, f"{gain:.4g}", {"gain": gain}))
-            base, _ = solve(lambda base: table_error(replace(form, base=base), table), ANY_BASE)  # noqa: B023
-            yield fit(bases[0], *chosen, Deviation(BASE, f"{base:g}", {"base": base}))
 
 
 @dataclass
@@ -201,20 +98,20 @@ class Positions:
         self.findings.append(finding)
 
     def _sinusoid(self, table: Tensor) -> Fit[Sinusoid] | None:
-        rounded = (replace(fit, error=max(fit.error - self.rounding, 0)) for fit in _fits(table))
+        rounded = (replace(fit, error=max(fit.error - self.rounding, 0)) for fit in table_fits(table))
         return best(rounded, 1e-6)
 
     def _not_a_sum(self, ratio: Tensor) -> None:
         if self._sinusoid(ratio[0]):
             self._say(COMBINED, "multiplies the words", "Confirmed: output / input is the sinusoidal table.")
         else:
-            self.findings.append(UNREADABLE.seen("it holds no attention with projections, and adds no positions"))
+            self.findings.append(UNREADABLE.seen(NOTHING_KNOWN))
 
     def _nothing_added(self, computed: bool) -> None:
         if self.expected_in or computed:
             self._say(MISSING, self.expected_in or "the input", "Observed: words of zeros come out as zeros.")
         else:
-            self.findings.append(UNREADABLE.seen("it holds no attention with projections, and adds no positions"))
+            self.findings.append(UNREADABLE.seen(NOTHING_KNOWN))
 
     def _judge_scale(self) -> None:
         root = self.table.shape[-1] ** 0.5
@@ -223,7 +120,9 @@ class Positions:
         if abs(self.scale) < COARSE:
             self._say(COMBINED, "replaces the words", "Observed: the output does not depend on the input.")
         elif not any(math.isclose(self.scale, usual, rel_tol=1e-2) for usual in (1, root)):
-            self._say(INPUT_SCALE, f"{self.scale:.4g}", "Confirmed: the output is that multiple of the input, plus the table.")
+            self._say(
+                INPUT_SCALE, f"{self.scale:.4g}", "Confirmed: the output is that multiple of the input, plus the table."
+            )
 
     def _judge_table(self) -> None:
         table, by_place = self.table[0], difference(self.table, self.table[:, :1].expand_as(self.table)) > COARSE
@@ -231,34 +130,48 @@ class Positions:
         stored = [node for node in ancestors([self.silent.output]) if node.parameter is not None]
         if by_row and by_place:
             lookups = [node for node in ancestors([self.silent.output]) if node.op == "embedding"]
-            if any(len(p.value.unique()) > max(self.table.shape[:2]) for n in lookups for p in n.parents if not p.weighty):
+            if any(
+                len(p.value.unique()) > max(self.table.shape[:2]) for n in lookups for p in n.parents if not p.weighty
+            ):
                 self._say(NUMBERING, "by their ids", "Observed: the index holds more values than there are places.")
             else:
                 self._say(UNEXPLAINED, "The positions differ from row to row", "Observed on words of zeros.")
             return
-        rows = [node.value.reshape(-1, table.shape[1]) for node in ancestors([self.silent.output]) if node.value.shape[-1:] == table.shape[1:]]
+        rows = [
+            node.value.reshape(-1, table.shape[1])
+            for node in ancestors([self.silent.output])
+            if node.value.shape[-1:] == table.shape[1:]
+        ]
         flat_table = any(len(each) > self.table[..., 0].numel() and len(each.unique(dim=0)) == 1 for each in rows)
         if not (by_row or by_place or (flat_table and self._sinusoid(table))):
             if self.expected_in or table_error(Sinusoid(), table[:1]) < COARSE:
                 self._say(CONSTANT, "", "Observed: on words of zeros, every position comes out the same.")
             else:
-                self.findings.append(UNREADABLE.seen("it holds no attention with projections, and adds no positions"))
+                self.findings.append(UNREADABLE.seen(NOTHING_KNOWN))
             return
         table = self.table[:, 0] if by_row else table
         self.fit = self._sinusoid(table)
         self.learned = not self.fit and bool(stored) and not 0.999 < float(table.abs().max()) <= 1
         if by_row:
-            self._say(BY_ROW, "", "Observed: on words of zeros, the output changes from row to row and never along a row.")
+            self._say(
+                BY_ROW, "", "Observed: on words of zeros, the output changes from row to row and never along a row."
+            )
         if self.fit:
             for each in self.fit.deviations:
-                self._say(each.cause, each.detail, f"Confirmed: with that change the formula reproduces the table to {max(self.fit.error, 1e-16):.0e}.")
+                self._say(
+                    each.cause,
+                    each.detail,
+                    confirmed(self.fit, "the table"),
+                )
         elif not self.learned:
             self._judge_unknown(table)
 
     def _judge_unknown(self, table: Tensor) -> None:
         distances = torch.cdist(table, Sinusoid()(1024, table.shape[-1]), compute_mode="donot_use_mm_for_euclid_dist")
         if bool((distances.amin(1) < 1e-3).all()):
-            self._say(NUMBERING, ", ".join(map(str, distances.argmin(1).tolist())), "Confirmed: those rows reproduce it.")
+            self._say(
+                NUMBERING, ", ".join(map(str, distances.argmin(1).tolist())), "Confirmed: those rows reproduce it."
+            )
         elif self.expected_in or 0.9 < float(table.abs().max()) <= 1:
             self._say(UNEXPLAINED, "The positional table differs from the formula", "Observed on words of zeros.")
         else:

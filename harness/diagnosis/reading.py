@@ -1,4 +1,4 @@
-"""Read a module under one way of calling it, and choose the way under which it makes the most sense."""
+"""Read a module under one way of calling it: its ends, its stages and its positions."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -8,15 +8,15 @@ from torch import Tensor
 
 from ..core.case import Case, Sizes
 from ..discovery.borrow import Borrowed
-from ..discovery.calls import REFUSALS, find_calls, runs
-from ..discovery.convention import BATCH_FIRST, SEQUENCE_FIRST, Convention
+from ..discovery.calls import runs
+from ..discovery.convention import Convention
 from ..discovery.cuts import Cuts, Sublayer
 from ..discovery.ends import Ends, Front, Point, exit_of, front_of, is_product, lookup
 from ..discovery.hints import Hints
 from ..discovery.trace import Trace, ancestors
 from .behaviour import scrambled
-from .causes import UNEXPLAINED, UNREADABLE, Finding
-from .positions import Positions
+from .causes import NOTHING_KNOWN, UNEXPLAINED, UNREADABLE, Cause, Finding
+from .positions import NUMBERING, Positions
 from .stages import Explained, Explainer
 from .wiring import Wiring
 
@@ -74,12 +74,30 @@ class Reading:
         return any(finding.cause is UNREADABLE for finding in self.findings)
 
     @property
+    def faults(self) -> set[Cause]:
+        return {finding.cause for finding in self.findings if finding.severity == "fault"}
+
+    @property
+    def error(self) -> float:
+        """Of the stages that have a formula."""
+        return max((stage.fit.error for stage in self.stages if stage.fit and stage.holds), default=0.0)
+
+    @property
     def score(self) -> tuple[float, ...]:
         """Lower makes more sense."""
-        faults = {finding.cause for finding in self.findings if finding.severity == "fault"}
-        error = max((stage.fit.error for stage in self.stages if stage.fit), default=0)
         unexpected = self.hints.kind not in (None, self.kind)
-        return self.is_unreadable, UNEXPLAINED in faults, len(faults), unexpected, error > 1e-12
+        return (
+            self.wiring is None and not self.kind,
+            self.is_unreadable,
+            UNEXPLAINED in self.faults,
+            len(self.faults),
+            unexpected,
+            self.error > 1e-12,
+        )
+
+    def runs_at(self, sizes: Sizes) -> bool:
+        self.borrowed.reset()
+        return runs(self.convention, self.convention.case(0, sizes))
 
     def body(self, convention: Convention) -> Callable[[Case], Tensor]:
         """The layers alone, from vectors to vectors."""
@@ -90,9 +108,15 @@ class Reading:
         return replace(convention, widths=self.widths, tokens=()).case(seed, sizes)
 
     def _read_layers(self) -> None:
+        sizes, shape = self.convention.sizes, self.whole.output.value.shape
+        if len(shape) == 3 and shape[1] == sizes.memory_length != sizes.length:
+            self.findings.append(UNREADABLE.seen("its output has the length of the input that it attends to"))
+            return
         self._find_ends()
         if self.convention.tokens and not self.ends:
-            self.findings.append(UNREADABLE.seen("no layers were found between an embedding of each input and the output"))
+            self.findings.append(
+                UNREADABLE.seen("no layers were found between an embedding of each input and the output")
+            )
             return
         if self.ends:
             self.widths |= {stream: front.width for stream, front in self.fronts.items()}
@@ -118,7 +142,9 @@ class Reading:
             return
         entries = {stream: Point.of(front.entry, whole) for stream, front in fronts.items() if front.entry.op}
         held = [{node.parameter for node in ancestors([end])} for end in (exit, whole.output)]
-        layered = any(isinstance(cut, Sublayer) and not cut.attends and cut.last.weight for cut in Cuts.of(whole).stages)
+        layered = any(
+            isinstance(cut, Sublayer) and not cut.attends and cut.last.weight for cut in Cuts.of(whole).stages
+        )
         if self.convention.tokens or (layered and (entries or len(held[0]) < len(held[1]))):
             self.ends = Ends(self.borrowed.paths, entries, Point.of(exit, whole))
 
@@ -130,7 +156,9 @@ class Reading:
             if not (due or encoding.positions.table.any()):
                 del self.encodings[stream]
         elif due:
-            self.findings.append(UNREADABLE.seen(f"the embeddings pass through `{front.words.op}`, so positions were not checked"))
+            self.findings.append(
+                UNREADABLE.seen(f"the embeddings pass through `{front.words.op}`, so positions were not checked")
+            )
 
     def _cut_out(self, stream: str, front: Front, expected_in: str | None) -> None:
         convention, whole = self.convention, self.whole
@@ -146,8 +174,11 @@ class Reading:
     def _encode(self, stream: str, call: Callable[[Case], Tensor], width: int, expected_in: str | None) -> None:
         sizes = replace(self.convention.sizes, length=self.convention.sizes.of(stream))
         case = replace(self.convention, widths={"x": width}, tokens=()).case(self.seed, sizes)
-        traces = (Trace(self.borrowed, call, each) for each in (case.map_inputs(torch.zeros_like), case))
-        positions = Positions(*traces, expected_in, self.borrowed.rounding)  # type: ignore[call-arg, arg-type]
+        silent, spoken = (Trace(self.borrowed, call, each) for each in (case.map_inputs(torch.zeros_like), case))
+        positions = Positions(silent, spoken, expected_in, self.borrowed.rounding)
+        for finding in positions.findings:  # where one length only is allowed, any distinct rows will do
+            if finding.cause is NUMBERING and not self.runs_at(Sizes(sizes.batch, 2, 2)):
+                finding.severity = "note"
         self.encodings[stream] = Encoding(call, sizes, width, positions)
 
     def _read_encoding(self) -> None:
@@ -158,7 +189,7 @@ class Reading:
         shaped = output.ndim == 3 and len(output) in (1, sizes.batch) and output.shape[1] == sizes.length
         alone = len(convention.widths) == 1 and not any(isinstance(stage, Sublayer) for stage in stages)
         if not (shaped and alone) or (not convention.tokens and (stages or output.shape[2] != self.widths["x"])):
-            self.findings.append(UNREADABLE.seen("it holds no attention with projections, and adds no positions"))
+            self.findings.append(UNREADABLE.seen(NOTHING_KNOWN))
         elif not convention.tokens:
             self._encode("x", convention, output.shape[2], expected_in)
         elif front:
@@ -186,45 +217,3 @@ def _unless_rescaling(front: Front) -> Front:
     if any(parent.value.numel() > 1 and not parent.streams for node in steps for parent in node.parents):
         return front
     return replace(front, words=front.start, entry=front.start, width=front.start.value.shape[-1])
-
-
-def best_reading(borrowed: Borrowed, hints: Hints) -> Reading:
-    """Each round allows one more deviation in an attention. Among equals, the more usual call wins."""
-    conventions = _with_rivals(borrowed, find_calls(borrowed, hints))
-    readings: dict[int, Reading] = {}
-    for depth in range(3):
-        for number, convention in enumerate(conventions):
-            if number not in readings or _may_be_explained(readings[number]):
-                readings[number] = _read(borrowed, convention, hints, depth)
-                conventions[number] = readings[number].convention
-                if not any(readings[number].score):
-                    return readings[number]
-        best = min(readings.values(), key=lambda reading: reading.score)
-        if not _may_be_explained(best) and (depth or not best.score[2] or best is readings[0]):
-            break
-    return best
-
-
-def _may_be_explained(reading: Reading) -> bool:
-    return any(stage.attends and stage.findings and not stage.holds and (stage.fit or stage.findings[0].cause is UNREADABLE) for stage in reading.stages)
-
-
-def _read(borrowed: Borrowed, convention: Convention, hints: Hints, depth: int) -> Reading:
-    reading = Reading(borrowed, convention, Explainer(hints.heads, depth), hints)
-    if renaming := reading.renaming():
-        try:
-            return Reading(borrowed, convention.renamed(renaming), reading.explainer, hints)
-        except REFUSALS:
-            return reading
-    return reading
-
-
-def _with_rivals(borrowed: Borrowed, conventions: list[Convention]) -> list[Convention]:
-    first, stated = conventions[0], getattr(borrowed.module, "batch_first", None)
-    if isinstance(stated, bool):
-        return [each for each in conventions if (each.layout == BATCH_FIRST) == stated] or conventions
-    if first.tokens and first.layout == SEQUENCE_FIRST:  # batch-first ids in a sequence-first stack need equal lengths
-        rival = replace(first, layout=BATCH_FIRST, sizes=replace(first.sizes, memory_length=first.sizes.length))
-        if runs(rival, rival.case()):
-            return [rival, *conventions]
-    return conventions

@@ -32,7 +32,7 @@ def _bare_transposed(x: Tensor, heads: int) -> Tensor:
 
 
 def _interleaved(x: Tensor, heads: int) -> Tensor:
-    return x.unflatten(-1, (-1, heads)).permute(0, 3, 1, 2)
+    return torch.unflatten(x, -1, (-1, heads)).permute(0, 3, 1, 2)
 
 
 def _unsplit(x: Tensor) -> Tensor:
@@ -98,6 +98,10 @@ SPLIT = Cause(
         "and merged by reshapes with no transpose, which mix positions with features": [
             _for_any_input(_bare)[0] | {"merge": _unsplit},
             _for_any_input(_bare_from_sequence_first)[0] | {"merge": _sequence_first},
+        ],
+        "into slices that overlap": [
+            _for_any_input(lambda x, heads: x.unfold(2, x.shape[2] // heads, 1)[:, :, :heads].transpose(1, 2))[0],
+            _for_any_input(lambda x, heads: split_heads(x, heads)[:, :1].expand(-1, heads, -1, -1))[0],
         ],
         "rightly, but the keys are then reshaped instead of transposed": [{"split_k": _bare_transposed}],
         "by interleaving features, which the merge does not undo": _for_any_input(_interleaved),

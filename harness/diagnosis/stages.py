@@ -18,7 +18,7 @@ from . import scores
 from .attention import AttentionSearch, extra_keys, no_mask, other_design, overflows
 from .causes import OTHER_DESIGN, UNEXPLAINED, UNREADABLE, Cause, Finding
 from .feedforward import explain_activation, is_pointwise
-from .fit import Fit
+from .fit import Fit, confirmed
 from .norm import NO_EPS, ONE_GAIN, NormProbe
 
 ONE_HEAD = Cause(
@@ -60,12 +60,17 @@ class Explained:
     packing: Packing | None = None
     picture: tuple[Tensor, Tensor] | None = None
     findings: list[Finding] = field(default_factory=list)
-    inputs: list[dict["Explained | str", float] | None] = field(default_factory=list)
+    inputs: list["Mix | None"] = field(default_factory=list)
     name: str = ""
 
     @property
     def attends(self) -> bool:
         return self.part in ("self", "cross")
+
+    @property
+    def sublayer(self) -> Sublayer:
+        assert isinstance(self.cut, Sublayer)
+        return self.cut
 
     @property
     def holds(self) -> bool:
@@ -74,7 +79,9 @@ class Explained:
     @property
     def takes_masks(self) -> bool:
         """Whether its formula is known, and runs along the positions."""
-        return self.fit is not None and self.holds and all(each.cause is not scores.AXIS for each in self.fit.deviations)
+        return (
+            self.fit is not None and self.holds and all(each.cause is not scores.AXIS for each in self.fit.deviations)
+        )
 
     @property
     def path(self) -> str:
@@ -100,13 +107,18 @@ class Explained:
             self.note(deviation.cause, deviation.detail, confirmed(fit))
 
 
-def confirmed(fit: Fit[Any]) -> str:
-    changes = "that one change" if len(fit.deviations) < 2 else f"{len(fit.deviations)} changes"
-    return f"Confirmed: with {changes} the formula reproduces this stage's output to {max(fit.error, 1e-16):.0e}."
+Mix = dict[Explained | str, float]
+
+
+def mix_of(cuts: Cuts, stages: list[Explained], node: Node, value: Tensor | None) -> Mix | None:
+    """The weighted sum of inputs and stages that a tensor is, if it is one."""
+    if not (mix := cuts.mix(node, value)):
+        return None
+    return {term if isinstance(term, str) else stages[cuts.stages.index(term)]: by for term, by in mix.items()}
 
 
 def common_path(paths: list[str]) -> str:
-    return ".".join(os.path.commonprefix([path.split(".") for path in paths]))  # type: ignore[type-var]
+    return ".".join(os.path.commonprefix([path.split(".") for path in paths]))
 
 
 @dataclass
@@ -120,11 +132,8 @@ class Explainer:
     def explain(self, cuts: Cuts) -> list[Explained]:
         hopeless: set[frozenset[tuple[str | None, int | None]]] = set()
         stages = [self._stage(cuts, cut, hopeless) for cut in cuts.stages]
-        by_cut: dict[Any, Explained] = {stage.cut: stage for stage in stages}
         for stage in stages:
-            for node, value in stage.sources:
-                mix = cuts.mix(node, value)
-                stage.inputs.append(mix and {by_cut.get(term, term): factor for term, factor in mix.items()})  # type: ignore[misc, arg-type]
+            stage.inputs = [mix_of(cuts, stages, node, value) for node, value in stage.sources]
         return stages
 
     def _remember(self, fit: Fit[Any]) -> None:
@@ -170,7 +179,9 @@ class Explainer:
     def _feed_forward(self, cuts: Cuts, cut: Sublayer) -> Explained:
         first, last = cut.firsts[0], cut.last
         stage = Explained(cut, "ff" if last.weight else "linear", [(first.source, first.x)])
-        stage.slots = {f"{name}.{part}": s for name, p in (("in", first), ("out", last)) for part, s in p.slots().items()}
+        stage.slots = {
+            f"{name}.{part}": s for name, p in (("in", first), ("out", last)) for part, s in p.slots().items()
+        }
         if not last.weight:
             return stage
         if len(cut.firsts) > 1 or first.width == 2 * last.x.shape[-1]:
@@ -225,7 +236,9 @@ def _judge_projections(stage: Explained, cut: Sublayer, packing: Packing) -> Non
     if not cut.last.weight:
         stage.note(OTHER_SHAPE, "has no output projection")
     elif inner | {cut.last.width} != {width}:
-        stage.note(OTHER_SHAPE, f"works at width {max(inner | {cut.last.width}, key=width.__ne__)} on inputs of {width}")
+        stage.note(
+            OTHER_SHAPE, f"works at width {max(inner | {cut.last.width}, key=width.__ne__)} on inputs of {width}"
+        )
 
 
 def _judge_softmax(stage: Explained, cut: Sublayer) -> None:

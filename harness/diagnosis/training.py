@@ -62,11 +62,13 @@ def dropout_faults(borrowed: Borrowed, call: Call, case: Case) -> Iterator[Findi
     if len(sites[1]) < len(sites[0]):
         evidence = f"Observed: {len(sites[0])} dropouts act before such a call and {len(sites[1])} after it."
         yield LEFT_OFF.seen("", evidence, [place for place in sites[0] if place not in sites[1]][:1])
-    sublayers = [[cut for cut in Cuts.of(trace).stages if isinstance(cut, Sublayer)] for trace in (training, evaluating)]
-    for cut in sublayers[0]:
-        product = next(filter(is_product, cut.core), None)
-        for softmax in (node for node in cut.core if node.op == "softmax" and product):
-            before = ancestors([softmax], lambda node: node.index > product.index)  # type: ignore[union-attr]  # noqa: B023
+    sublayers = [
+        [cut for cut in Cuts.of(trace).stages if isinstance(cut, Sublayer)] for trace in (training, evaluating)
+    ]
+    for cut in (cut for cut in sublayers[0] if cut.attends):
+        scored = next(filter(is_product, cut.core), cut.core[0])
+        for softmax in (node for node in cut.core if node.op == "softmax"):
+            before = [node for node in ancestors([softmax], cut.core.__contains__) if node.index > scored.index]
             if dropped := [node for node in before if node in training.dropouts]:
                 yield ON_SCORES.seen("", "Observed in training mode: the softmax reads its result.", [dropped[0].place])
     pairs = [(one.last.source, other.last.source) for one, other in zip(*sublayers, strict=False)]
@@ -83,7 +85,9 @@ def _rescaling(pairs: list[tuple[Node, Node]], random: list[Node]) -> Iterator[F
     random = [each for each in random if each in ancestors([node])]
     if len(random) > 1:
         return
-    samples = torch.stack([replay(node, {random[0]: _again(random[0])}) for _ in range(DRAWS)] if random else [node.value] * 2)
+    samples = torch.stack(
+        [replay(node, {random[0]: _again(random[0])}) for _ in range(DRAWS)] if random else [node.value] * 2
+    )
     mean, noise = samples.mean(0), float((samples.var(0).sum() / len(samples)).sqrt())
     factor = float((mean * expected).sum() / expected.square().sum())
     if abs(factor - 1) > 0.03 and float((mean - factor * expected).norm()) <= 1.5 * noise + 1e-6 * float(mean.norm()):

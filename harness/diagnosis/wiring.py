@@ -9,9 +9,9 @@ from ..discovery.cuts import Cuts
 from ..discovery.projection import canonical
 from ..discovery.trace import ancestors
 from . import connections as causes
-from .blocks import WORDS, Mix, Walk, spelt
-from .causes import UNEXPLAINED, UNREADABLE, Cause, Finding
-from .stages import Explained
+from .blocks import WORDS, Walk, spelt
+from .causes import NOTHING_KNOWN, UNEXPLAINED, UNREADABLE, Cause, Finding
+from .stages import Explained, Mix, mix_of
 
 STANDARD = {"encoder": ["self", "ff"], "decoder": ["self", "cross", "ff"]}
 
@@ -33,16 +33,15 @@ class Wiring:
     def __post_init__(self) -> None:
         trace = self.cuts.trace
         self.live = set(ancestors([trace.output]))
-        by_cut: dict[object, Explained] = {stage.cut: stage for stage in self.stages}
-        mix = self.cuts.mix(trace.output, canonical(trace.output, self.cuts.sizes))
-        self.output = mix and {term if isinstance(term, str) else by_cut[term]: by for term, by in mix.items()}
+        self.output = mix_of(self.cuts, self.stages, trace.output, canonical(trace.output, self.cuts.sizes))
         for number, stage in enumerate(self.stages):
             stage.name = f"{stage.part}.{number}"  # until it has a role
         try:
             self._read()
         except Irregular as reason:
             self.regular = False
-            self.findings += [UNREADABLE.seen(reason)] if reason.args else []
+            if reason.args:  # with the layout unknown, a connection cannot be called wrong
+                self.findings = [UNREADABLE.seen(reason)]
 
     def site(self, stage: Explained) -> str:
         if stage.part == "cross":
@@ -54,20 +53,26 @@ class Wiring:
         stages = [stage for stage in self.stages if stage.part != "activation"]
         if not self.regular or any(s.fit is None or None in s.slots.values() for s in stages):
             return None
-        forms: dict[str, Form] = {}
+        forms: dict[str, Form] = {stage.name: stage.fit.intended for stage in stages if stage.fit}
         for stage in stages:
-            form = stage.fit.intended if stage.fit else None
-            forms[stage.name] = replace(form, site=self.site(stage)) if isinstance(form, Attention) else form  # type: ignore[assignment]
+            if isinstance(form := forms[stage.name], Attention):
+                forms[stage.name] = replace(form, site=self.site(stage))
         if not any(finding.severity == "fault" for finding in self.findings):
             found = [Stage(s.name, forms[s.name], tuple(_named(mix) for mix in s.inputs)) for s in stages]
             return Design(tuple(found), _named(self.output))
         if self.kind == "attention":
             streams = [*self.cuts.trace.inputs]
             inputs = tuple({stream: 1.0} for stream in (streams + streams[-1:] * 2)[:3])
-            return Design((Stage("attention", forms["attention"], inputs),), {"attention": 1.0}) if len(stages) == 1 else None
+            return (
+                Design((Stage("attention", forms["attention"], inputs),), {"attention": 1.0})
+                if len(stages) == 1
+                else None
+            )
         layers = dict.fromkeys(stage.name.rpartition(".")[0] for stage in stages)
         ranked = [f"{layer}.{part}" for layer in layers for part in WORDS if f"{layer}.{part}" in forms] + [*forms]
-        return wire({name: forms[name] for name in ranked}, lambda layer: self.walks[layer.partition(".")[0]].norm_first)
+        return wire(
+            {name: forms[name] for name in ranked}, lambda layer: self.walks[layer.partition(".")[0]].norm_first
+        )
 
     def _say(self, cause: Cause, stage: Explained, detail: str, observed: str) -> None:
         self.findings.append(replace(stage.finding(cause, detail, f"Observed: {observed}."), picture=None))
@@ -75,7 +80,7 @@ class Wiring:
     def _read(self) -> None:
         stages = self._without_activations()
         if not any(stage.attends for stage in stages):
-            raise Irregular("it holds no attention with projections, and adds no positions")
+            raise Irregular(NOTHING_KNOWN)
         if strays := [node for node in self.cuts.strays if not any(node in s.cut.nodes for s in stages)]:
             raise Irregular(f"it uses a parameter in `{strays[0].op}`, which no Transformer stage does")
         if any(stage.part == "linear" for stage in stages):
@@ -99,7 +104,9 @@ class Wiring:
         """An activation on the main path is reported, and then read as if it were not there."""
         for stray in (stage for stage in self.stages if stage.part == "activation"):
             if stray.cut.nodes[0] in self.live and any(stage.attends for stage in self.stages):
-                self._say(causes.STRAY_ACTIVATION, stray, f"`{stray.cut.nodes[0].op}`", "it is on the way to the output")
+                self._say(
+                    causes.STRAY_ACTIVATION, stray, f"`{stray.cut.nodes[0].op}`", "it is on the way to the output"
+                )
             for mix in filter(None, [self.output, *(mix for stage in self.stages for mix in stage.inputs)]):
                 if stray in mix:
                     by = mix.pop(stray)
@@ -118,7 +125,9 @@ class Wiring:
         two = "memory" in self.cuts.trace.inputs
         sides: dict[str, list[Explained]] = {"encoder": [], "decoder": []}
         for stage in stages:
-            sides["decoder" if two and any("x" in node.streams for node, _ in stage.sources) else "encoder"].append(stage)
+            sides["decoder" if two and any("x" in node.streams for node, _ in stage.sources) else "encoder"].append(
+                stage
+            )
         sides = {side: own for side, own in sides.items() if own}
         for side, own in sides.items():
             self._name_sublayers(side, [stage for stage in own if stage.part != "norm"])
@@ -154,7 +163,9 @@ class Wiring:
         if any(stage.cut.output is None or stage.fit is None for stage in stages) or self.kind == "attention":
             raise Irregular("a stage reads something other than a sum of inputs and earlier results")
         what = f"The input of {broken.name}" if broken else "The output"
-        self._say(UNEXPLAINED, broken or stages[-1], f"{what} is no sum of earlier results", "all stages before it were read")
+        self._say(
+            UNEXPLAINED, broken or stages[-1], f"{what} is no sum of earlier results", "all stages before it were read"
+        )
         raise Irregular
 
     def _walk(self, side: str, stages: list[Explained], start: Mix, end: Mix | None) -> Walk:
@@ -196,14 +207,21 @@ class Wiring:
             right = (memory, memory) if stage.part == "cross" else (query, query)
         if (keys, values) == right and (stage.part != "cross" or "x" in stage.sources[0][0].streams):
             return
-        if stage.part == "cross" and keys == values and self.kind == "transformer" and "x" in stage.sources[0][0].streams:
+        if (
+            stage.part == "cross"
+            and keys == values
+            and self.kind == "transformer"
+            and "x" in stage.sources[0][0].streams
+        ):
             self._say(causes.MEMORY_UNREAD, stage, "its keys and values are an earlier value", observed)
             return
         if "x" not in stage.sources[0][0].streams and stage.part == "cross":
             detail = "The cross-attention takes its queries from the encoder"
             self.findings = [each for each in self.findings if each.cause is not causes.QUERY_EARLY]
         else:
-            wrong = [name for name, mix, due in zip(("keys", "values"), (keys, values), right, strict=True) if mix != due]
+            wrong = [
+                name for name, mix, due in zip(("keys", "values"), (keys, values), right, strict=True) if mix != due
+            ]
             detail = f"The {' and '.join(wrong)} of an attention come from the wrong tensor"
         self._say(causes.WRONG_INPUT, stage, detail, observed)
 

@@ -8,9 +8,9 @@ from torch import Tensor
 from ..core.case import SITES, Case, additive, blocked, future
 
 # Axes: b is the batch, h the heads, q the queries and k the keys. "b" alone holds lengths.
-FULL = ("b 1 q k", "b q k", "b h q k", "bh q k", "q k b")
-PADDING = ("b k", "b 1 1 k", "b 1 k", "b", "k b", "1 k b")
-PAIRS = ("q k", "1 q k", "1 1 q k")
+FULL: tuple[str, ...] = ("b 1 q k", "b q k", "b h q k", "bh q k", "q k b")
+PADDING: tuple[str, ...] = ("b k", "b 1 1 k", "b 1 k", "b", "k b", "1 k b")
+PAIRS: tuple[str, ...] = ("q k", "1 q k", "1 1 q k")
 WORDS = {"b": "batch", "h": "head", "bh": "batch x head", "q": "query", "k": "key", "1": "1"}
 BLOCKED, ATTEND, ADDITIVE, ONES, ZEROS = CODES = "True = blocked", "True = attend", "added", "1 = attend", "1 = blocked"
 OPPOSITE = {BLOCKED: ATTEND, ATTEND: BLOCKED, ADDITIVE: ONES, ONES: ADDITIVE}

@@ -85,7 +85,7 @@ class Convention:
         inputs = {stream: self._with_pad_id(stream, case) for stream in case.inputs}
         originals = {id(tensor): tensor for tensor in inputs.values()}
         copies = {key: self._laid_out(x).clone(memory_format=torch.contiguous_format) for key, x in originals.items()}
-        values = {}
+        values: dict[str, Any] = {}
         for name, source in self.arguments.items():
             if isinstance(source, str):
                 values[name] = copies[id(inputs[source])]
@@ -107,7 +107,9 @@ class Convention:
 
     def _with_pad_id(self, stream: str, case: Case) -> Tensor:
         tensor, pad_id = case.inputs[stream], self.pad_ids.get(stream)
-        return tensor if pad_id is None or stream not in case.padding else tensor.masked_fill(case.padding[stream], pad_id)
+        return (
+            tensor if pad_id is None or stream not in case.padding else tensor.masked_fill(case.padding[stream], pad_id)
+        )
 
     def _laid_out(self, tensor: Tensor) -> Tensor:
         if self.layout == UNBATCHED:
@@ -123,6 +125,8 @@ class Convention:
         batch, length = sizes.batch, sizes.length
         output: Tensor = min(tensors, key=lambda x: x.ndim > 3 or x.shape[-1] in (length, sizes.memory_length))
         flipped = self.layout == SEQUENCE_FIRST
+        if not self.arguments:  # a whole table
+            return output.reshape(1, -1, output.shape[-1])[:, :length]
         if output.ndim == 1:
             return output.view(batch, -1)
         if output.ndim == 2 and len(output) == batch * length != batch:

@@ -103,7 +103,9 @@ class Cuts:
         order: list[str | Cut] = [*streams, *self.stages]
         terms = [origin for origin in order if origin in origins]
         values = [streams[term] if isinstance(term, str) else term.output for term in terms]
-        columns = [each.flatten() for each in values if each is not None and value is not None and each.shape == value.shape]
+        columns = [
+            each.flatten() for each in values if each is not None and value is not None and each.shape == value.shape
+        ]
         if value is None or not columns or len(columns) != len(origins):
             return None
         matrix = torch.stack(columns, 1)
@@ -128,7 +130,12 @@ class Cuts:
         if inside and outside and node.op in PRODUCTS:
             bare = [Projection(node, each, x) for each in outside if (x := canonical(each, self.sizes)) is not None]
             return frozenset(bare).union(*(self.origins[parent] for parent in inside))
-        if len(weights) == 1 and node.op == "add" and len(origins) == 1 and self._take_bias(*origins, live[0], weights[0]):
+        if (
+            len(weights) == 1
+            and node.op == "add"
+            and len(origins) == 1
+            and self._take_bias(next(iter(origins)), live[0], weights[0])
+        ):
             return origins
         if not inside and (stage := self._pointwise(node, live, weights)):
             return frozenset([stage])
@@ -151,8 +158,14 @@ class Cuts:
     def _close(self, last: Projection) -> Sublayer:
         firsts = self.firsts(last.source)
         projected = {first.node for first in firsts if first.weight}
-        core = [node for node in ancestors([last.source], lambda node: bool(self.firsts(node))) if node not in projected]
-        core = [node for node in core if not (node.op in PRODUCTS and any(parent.weighty for parent in node.parents) and node.op not in WEIGHS)]
+        core = [
+            node for node in ancestors([last.source], lambda node: bool(self.firsts(node))) if node not in projected
+        ]
+        core = [
+            node
+            for node in core
+            if not (node.op in PRODUCTS and any(parent.weighty for parent in node.parents) and node.op not in WEIGHS)
+        ]
         self.stages.append(sublayer := Sublayer(firsts, core, last))
         self.open = [projection for projection in self.open if projection not in firsts]
         return sublayer

@@ -65,7 +65,9 @@ def compared_ids(trace: Trace, stream: str) -> list[int]:
     found = []
     for node in trace.nodes:
         if node.streams == {stream} and not any(parent.value.is_floating_point() for parent in node.parents):
-            others = [torch.as_tensor(getattr(each, "value", each)) for each in node.args[1:2] if node.op in COMPARISONS]
+            others = [
+                torch.as_tensor(getattr(each, "value", each)) for each in node.args[1:2] if node.op in COMPARISONS
+            ]
             found += [int(each) for each in others if each.numel() == 1] + [0] * (node.op in ("bool", "sign"))
     return found
 
@@ -114,9 +116,9 @@ def exit_of(trace: Trace, fronts: Mapping[str, Front]) -> Node | None:
     ends |= {stage.last.node for stage in body if isinstance(stage, Sublayer)}
     for node in reversed(ancestors([trace.output])):
         origins, value = cuts.origins.get(node), canonical(node, cuts.sizes)
-        if (node.op == "add" or node in ends) and origins and origins <= {*body, *fronts, *cuts.twins}:
-            if value is not None and value.shape[-1] == fronts["x"].width:
-                return node
+        ours = origins and origins <= {*body, *fronts, *cuts.twins} and (node.op == "add" or node in ends)
+        if ours and value is not None and value.shape[-1] == fronts["x"].width:
+            return node
     return None
 
 
@@ -142,6 +144,8 @@ class Splice(TorchFunctionMode):
         call = op, here(self.paths)
         point = self.points.get((*call, self.seen[call]))
         self.seen[call] += 1
+        if point is None:
+            return result
         if point in self.entries:
             vectors = self.entries[point].transpose(0, 1) if point.flipped else self.entries[point]
             vectors = vectors.reshape(result.shape).clone(memory_format=torch.contiguous_format)

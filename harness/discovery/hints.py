@@ -77,5 +77,7 @@ def likely_lengths(module: nn.Module, width: int) -> list[int]:
     shapes = [size for p in module.parameters() if not nn.parameter.is_lazy(p) for size in p.shape]
     implied = [size // width for size in reversed(shapes) if size % width == 0]
     named = sorted(stated(module), key=lambda item: not re.search("len|seq|block|context", item[0]))
-    lengths = dict.fromkeys([value for _, value in named[:3]] + implied[:3] + [value for _, value in named] + shapes)
+    lengths = dict.fromkeys(
+        [value for _, value in named[:3]] + implied[:3] + likely_widths(module) + [value for _, value in named]
+    )
     return [length for length in lengths if 2 < length <= 256][:10]

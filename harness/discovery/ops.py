@@ -28,11 +28,15 @@ DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "
 RESHAPES = {"view", "reshape", "flatten", "unflatten", "view_as", "reshape_as"}
 MOVES = {"transpose", "permute", "movedim", "swapaxes", "squeeze", "unsqueeze", "contiguous", "clone", "T", "mT", "t"}
 KEEPS_VALUES = CASTS | DROPOUTS | RESHAPES | MOVES
+REFUSALS = (Exception, SystemExit)  # what the user's code may raise without ending the check
 NARROW = (torch.float32, torch.float16, torch.bfloat16)
 # Frames that never hold the user's mistake.
 PLUMBING = tuple(
     f"{folder}{os.sep}"
-    for folder in (Path(torch.__file__).parent, *(Path(__file__).parents[1] / name for name in ("core", "discovery", "diagnosis")))
+    for folder in (
+        Path(torch.__file__).parent,
+        *(Path(__file__).parents[1] / name for name in ("core", "discovery", "diagnosis")),
+    )
 )
 
 
@@ -107,7 +111,9 @@ def place_of(error: BaseException) -> Place:
     """The innermost line of the user's code that the error passed through."""
     frames = traceback.extract_tb(error.__traceback__)
     start = next((i for i, frame in enumerate(frames) if frame.name == "invoke_users_code"), len(frames))
-    users = [frame for frame in frames[start:] if _is_users(frame.filename) and not frame.filename.startswith("<frozen")]
+    users = [
+        frame for frame in frames[start:] if _is_users(frame.filename) and not frame.filename.startswith("<frozen")
+    ]
     return Place("", users[-1].filename, users[-1].lineno) if users else Place()
 
 
@@ -144,7 +150,9 @@ def in_float64(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 def _is_narrow(value: Any) -> bool:
     if isinstance(value, Tensor):
         return value.dtype in NARROW
-    return any(map(_is_narrow, value)) if type(value) in (list, tuple) else type(value) is torch.dtype and value in NARROW
+    return (
+        any(map(_is_narrow, value)) if type(value) in (list, tuple) else type(value) is torch.dtype and value in NARROW
+    )
 
 
 def _wider(argument: Any) -> Any:

@@ -86,6 +86,9 @@ def _columns(widths: list[int], width: int, heads: int) -> Iterator[tuple[list[T
                 yield list(grid.flatten(1)), None, order in ("phd", "hpd")
             if order.index("d") < order.index("h"):
                 yield list(grid.flatten(1)), interleaved, False
+        blocks = everything.split(width)  # of which one serves twice, and one is never used
+        for twice in ((0, 1, 1), (0, 0, 2), (0, 2, 2)):
+            yield [blocks[n] for n in twice], None, False
         if sorted(widths) == [width, 2 * width]:  # Q alone, and K and V fused per head
             alone, fused = sorted(everything.split(widths), key=len)
             yield [alone, *fused.view(heads, 2, -1).transpose(0, 1).flatten(1)], None, True

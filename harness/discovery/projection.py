@@ -60,7 +60,9 @@ class Projection:
     @property
     def repeats(self) -> int:
         """More than one where a head-sized weight is applied to every head."""
-        return self.x.shape[-1] // math.prod(self.weight.value.shape[axis] for axis in self.inward) if self.weight else 1
+        return (
+            self.x.shape[-1] // math.prod(self.weight.value.shape[axis] for axis in self.inward) if self.weight else 1
+        )
 
     @functools.cached_property
     def output(self) -> Tensor:
@@ -156,7 +158,11 @@ def _operands(node: Node) -> tuple[tuple[Node, Axes], tuple[Node, Axes], Node | 
         if len(labels := terms.split(",")) != 2:
             return None
         live = labels[0] if node.parents[0].streams else labels[1]
-        summed = [label for label in live if label.isalpha() and label in labels[0] and label in labels[1] and label not in result]
+        summed = [
+            label
+            for label in live
+            if label.isalpha() and label in labels[0] and label in labels[1] and label not in result
+        ]
 
         def axes(term: str) -> Axes:
             return tuple(term.index(a) - (len(term) if "." in term[: term.index(a)] else 0) for a in summed)

@@ -92,7 +92,9 @@ class Trace(TorchFunctionMode):
         if version != tensor._version and node.parameter is None and self._written:  # through another view
             parents = (node, self._written)
             streams = node.streams | self._written.streams
-            return self._add(tensor, Node(tensor.detach().clone(), 0, "written", parents, self._written.place, streams=streams))
+            return self._add(
+                tensor, Node(tensor.detach().clone(), 0, "written", parents, self._written.place, streams=streams)
+            )
         return node
 
     def _add(self, tensor: Tensor, node: Node) -> Node:

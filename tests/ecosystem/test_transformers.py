@@ -5,20 +5,20 @@ import transformers as hf
 
 from transformer_spec import check
 
-SEQ2SEQ = dict(
-    vocab_size=50,
-    d_model=32,
-    encoder_layers=2,
-    decoder_layers=2,
-    encoder_attention_heads=4,
-    decoder_attention_heads=4,
-    encoder_ffn_dim=48,
-    decoder_ffn_dim=48,
-    max_position_embeddings=40,
-    pad_token_id=1,
-    decoder_start_token_id=2,
-)
-STACK = dict(vocab_size=50, hidden_size=32, num_hidden_layers=2, num_attention_heads=4, intermediate_size=48)
+SEQ2SEQ = {
+    "vocab_size": 50,
+    "d_model": 32,
+    "encoder_layers": 2,
+    "decoder_layers": 2,
+    "encoder_attention_heads": 4,
+    "decoder_attention_heads": 4,
+    "encoder_ffn_dim": 48,
+    "decoder_ffn_dim": 48,
+    "max_position_embeddings": 40,
+    "pad_token_id": 1,
+    "decoder_start_token_id": 2,
+}
+STACK = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 48}
 MODELS = {
     "bart": lambda **more: hf.BartForConditionalGeneration(hf.BartConfig(**SEQ2SEQ, **more)),
     "marian": lambda **more: hf.MarianMTModel(hf.MarianConfig(**SEQ2SEQ, **more)),
@@ -37,7 +37,12 @@ TRANSLATOR_PARTS = {
 PARTS = {
     "bart": TRANSLATOR_PARTS,
     "marian": TRANSLATOR_PARTS,
-    "bert": {"": "model", "encoder": "encoder", "encoder.layer.0": "encoder_layer", "encoder.layer.0.attention": "attention"},
+    "bert": {
+        "": "model",
+        "encoder": "encoder",
+        "encoder.layer.0": "encoder_layer",
+        "encoder.layer.0.attention": "attention",
+    },
     "bert-mlm": {"": "model"},
     "gpt2": {"": "model", "transformer.h.0": "encoder_layer", "transformer.h.0.attn": "attention"},
 }

@@ -6,65 +6,17 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ..core.case import SITES, Case, additive, future
+from ..core.case import SITES, Case, additive
 from ..core.compare import COARSE, difference
 from ..core.formula import Attention
 from ..discovery.cuts import Cuts, Sublayer
 from ..discovery.trace import Trace
 from . import scores
 from .attention import Heads, weak_fills
-from .causes import Cause
 from .fit import Deviation, changed, ways
+from .masking import JOINED, PLACEMENT
 from .stages import Explained
 
-PLACEMENT = Cause(
-    "mask.placement",
-    "The mask {}.",
-    "Each row's mask should fall on that row's keys, in every head.",
-    "Shape it [batch, 1, 1, key] or [batch, 1, query, key]; over batch x heads, use `repeat_interleave`.",
-    ways={
-        "is tiled over the heads instead of interleaved, so rows get each other's masks": [
-            {"place": lambda mask, heads: mask.repeat(heads, 1, 1, 1).view(len(mask), heads, *mask.shape[2:])},
-            {"place": lambda m, h: m.repeat_interleave(h, 0).view(h, len(m), *m.shape[2:]).transpose(0, 1)},
-        ],
-        "is one axis short, so its rows land on the heads": [{"place": lambda mask, heads: mask.transpose(0, 1)}],
-        "of the first row is used for all rows": [{"place": lambda mask, heads: mask[:1]}],
-        "reaches the first head only": [
-            {"place": lambda mask, heads: torch.cat([mask, *[torch.zeros_like(mask)] * (heads - 1)], 1)}
-        ],
-        "is transposed, so a causal mask hides the past": [{"place": lambda mask, heads: mask.mT}],
-        "is shifted by one key, so a causal mask shows each word the next": [
-            {"place": lambda mask, heads: torch.nn.functional.pad(mask, (1, -1))}
-        ],
-    },
-    at=("repeat", "unsqueeze", "masked_fill", "add"),
-    explains=("mask.padding-unmasked",),
-)
-JOINED = Cause(
-    "mask.joined-wrongly",
-    "A key is blocked only if it is both padding and in the future, so the model reads ahead.",
-    "It should be blocked if it is either.",
-    "Join masks of kept keys with `&`, and masks of blocked keys with `|`.",
-    ways={"": [{"place": lambda mask, heads: mask.masked_fill(~future(*mask.shape[2:]), 0)}]},
-    at=("masked_fill", "add"),
-    explains=("mask.causal-missing", "mask.not-causal"),
-)
-QUERY_AXIS = Cause(
-    "mask.on-queries",
-    "The padding mask blocks queries instead of keys, so real words still attend to padding.",
-    "It should fall on the key axis.",
-    "Shape it [batch, 1, 1, key].",
-    at=("masked_fill", "add"),
-    explains=("mask.padding-unmasked",),
-)
-INVERTED = Cause(
-    "mask.inverted",
-    "An attention reads the mask the other way round from {}, so it attends to just what should be hidden.",
-    "The code that builds a mask and every attention that reads it should agree on what True means.",
-    "Negate the mask where it is built, or where it is applied.",
-    at=("masked_fill", "add"),
-    explains=("mask.padding-unmasked",),
-)
 OBEYS, IGNORES, INVERTS, ON_QUERIES, DROPS_CAUSAL, DEVIATES, UNKNOWN = range(7)
 
 
@@ -86,8 +38,7 @@ class Listener:
     def answers(self, trace: Trace, hidden: Callable[[str], Tensor | None], keyed: str | None) -> list[Answer] | None:
         """`hidden(site)` is the mask under test; `keyed` names the stream if it is a padding mask."""
         cuts = Cuts.of(trace).attentions
-        shapes = [[len(cut.firsts) for cut in each] for each in (cuts, [s.cut for s, _ in self.attentions])]  # type: ignore[attr-defined]
-        if shapes[0] != shapes[1]:
+        if [len(cut.firsts) for cut in cuts] != [len(stage.sublayer.firsts) for stage, _ in self.attentions]:
             return None
         known: dict[str, Deviation] = {}
         pairs = zip(self.attentions, cuts, strict=True)
@@ -95,7 +46,13 @@ class Listener:
 
 
 def _answer(
-    stage: Explained, site: str, cut: Sublayer, case: Case, hidden: Tensor | None, keyed: str | None, known: dict[str, Deviation]
+    stage: Explained,
+    site: str,
+    cut: Sublayer,
+    case: Case,
+    hidden: Tensor | None,
+    keyed: str | None,
+    known: dict[str, Deviation],
 ) -> Answer:
     assert stage.fit and stage.packing
     heads, form = Heads.of(cut, stage.packing), stage.fit.form
@@ -134,7 +91,9 @@ def _answer(
     return Answer(stage, site, UNKNOWN)
 
 
-def _deviations(form: Attention, error: Callable[[Attention], float], known: dict[str, Deviation]) -> Iterator[Deviation]:
+def _deviations(
+    form: Attention, error: Callable[[Attention], float], known: dict[str, Deviation]
+) -> Iterator[Deviation]:
     yield from list(known.values())
     yield from ways(PLACEMENT, JOINED, scores.MASK_LATE)
     yield from weak_fills(form, error)
