@@ -15,6 +15,7 @@ from ..discovery.packing import Packing, packings
 from ..discovery.trace import WEIGHS, Node
 from . import scores
 from .fit import Deviation, Fit, best, changed, solve, together, ways
+from .masking import INVERTED
 
 ANY_SCALE = tuple(2.0 ** (power / 2) for power in range(-20, 11))
 ANY_FILL = (-20.0, -10.0, -5.0, -2.0, -1.0, -0.1, -1e-4, -1e-6, -1e-9, -1e-12, 0.0, 1e-12, 1e-9, 1e-6, 1.0, 10.0, 1e9)
@@ -170,7 +171,7 @@ class AttentionSearch:
                 yield from (fit(masked, each.deviations) for each in earlier if each.deviations)
                 continue
             listed = scales(base, heads, self.cut.firsts[0].x.shape[-1]) + ways(*scores.ARITHMETIC)
-            listed += ways(scores.MASK_LATE) if masked.built_in else ways(scores.CAUSAL_SHAPE)
+            listed += ways(scores.MASK_LATE) if masked.built_in else ways(scores.CAUSAL_SHAPE, INVERTED)
             yield from (fit(masked, chosen) for chosen in together(listed, depth))
             if depth == 1:
                 yield from (fit(masked, (each,)) for each in _constants(masked, heads, bias))
@@ -206,3 +207,10 @@ def overflows(cut: Sublayer, replayed: Callable[[dict[Node, Tensor]], Tensor]) -
     if not any(node.op == "exp" for node in cut.core):
         return False
     return not bool(torch.isfinite(replayed({first.node: first.node.value * 100 for first in cut.firsts})).all())
+
+
+def shallow_fill(cut: Sublayer) -> Deviation | None:
+    """A fill that is too low to show in a fit, yet within reach of a trained model's scores."""
+    fills = (node.argument(2, "value") for node in cut.core if node.op == "masked_fill")
+    fill = next((fill for fill in fills if isinstance(fill, int | float) and -1e4 < fill < -20), None)
+    return None if fill is None else Deviation(scores.WEAK_FILL, f"are set to {fill:g}", {})

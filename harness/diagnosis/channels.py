@@ -25,7 +25,7 @@ from .listener import (
     Answer,
     Listener,
 )
-from .masking import IGNORED, INVERTED, MISDIRECTED, PAD_ID, REPLACED, UNMASKED, UNREAD
+from .masking import IGNORED, INVERTED, MISDIRECTED, PAD_ID, QUERY_AXIS, REPLACED, UNMASKED, UNREAD
 
 MASK_NAME = re.compile(r"mask(?!ed)|valid_len", re.I)
 NO_TENSOR = re.compile(r"^(?!.*Tensor).*\b(str|bool|int|float|dict|Dict)\b")
@@ -205,6 +205,7 @@ class Masks:
         )
         if not sites:
             self._say(
+                QUERY_AXIS,
                 [each for each in probe.having(ON_QUERIES) if SITES[each.site][1] == SITES[channel.site][1]],
                 "",
                 evidence,
@@ -229,7 +230,9 @@ class Masks:
             channel = replace(channel, pairs=False)
         self.padded |= sites if channel.padding else set()
         self.paired |= sites if channel.pairs else set()
-        if probe.sizes == self.convention.sizes:  # otherwise it runs only at telling sizes
+        if (
+            probe.sizes == self.case(self.convention, self.convention.sizes).sizes
+        ):  # otherwise it runs only at telling sizes
             self.convention = self.convention.given({name: channel})
 
     def _share_out(self) -> None:

@@ -44,7 +44,7 @@ NORM_ON_BRANCH = Cause(
 )
 NORM_ORDER = Cause(
     "wiring.norm-order",
-    "The norms come first in some blocks and last in others, so one value is normalised twice and another never.",
+    "The norm comes first in some blocks and last in others.",
     BLOCK,
     "Use one order in every block.",
 )

@@ -12,7 +12,7 @@ from ..core.formula import Attention
 from ..discovery.cuts import Cuts, Sublayer
 from ..discovery.trace import Trace
 from . import scores
-from .attention import Heads, weak_fills
+from .attention import Heads, shallow_fill, weak_fills
 from .fit import Deviation, changed, ways
 from .masking import JOINED, PLACEMENT
 from .stages import Explained
@@ -78,6 +78,8 @@ def _answer(
     if reaction == OBEYS and heads.error(form, clear) <= max(errors[OBEYS], 1e-12):
         reaction = IGNORES  # under a causal mask, padding on the right shows only at the padded queries
     if errors[reaction] <= COARSE:
+        if reaction == OBEYS and (shallow := shallow_fill(cut)):
+            return Answer(stage, site, DEVIATES, shallow)
         unchanged = heads.by(form, clear)
         if reaction == IGNORES and unchanged is not None and difference(unchanged, heads.merged) > COARSE:
             reaction = ON_QUERIES

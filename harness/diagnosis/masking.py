@@ -4,6 +4,7 @@ import torch
 
 from ..core.case import future
 from .causes import Cause
+from .scores import built_in
 
 PLACEMENT = Cause(
     "mask.placement",
@@ -53,6 +54,7 @@ INVERTED = Cause(
     "An attention reads the mask the other way round from {}, so it attends to just what should be hidden.",
     "The code that builds a mask and every attention that reads it should agree on what True means.",
     "Negate the mask where it is built, or where it is applied.",
+    ways={"the code that builds it": built_in(lambda queries, keys: torch.ones(queries, keys, dtype=torch.bool))},
     at=("masked_fill", "add"),
     explains=("mask.padding-unmasked",),
 )

@@ -152,6 +152,8 @@ class Positions:
         table = self.table[:, 0] if by_row else table
         self.fit = self._sinusoid(table)
         self.learned = not self.fit and bool(stored) and not 0.999 < float(table.abs().max()) <= 1
+        if self.learned and self.returns_table and not self.expected_in:
+            self.findings.append(UNREADABLE.seen("it may be a learned positional table, or any other embedding"))
         if by_row:
             self._say(
                 BY_ROW, "", "Observed: on words of zeros, the output changes from row to row and never along a row."

@@ -16,6 +16,7 @@ from ..discovery.hints import Hints
 from ..discovery.trace import Trace, ancestors
 from .behaviour import scrambled
 from .causes import NOTHING_KNOWN, UNEXPLAINED, UNREADABLE, Cause, Finding
+from .masking import INVERTED
 from .positions import NUMBERING, Positions
 from .stages import Explained, Explainer
 from .wiring import Wiring
@@ -90,6 +91,7 @@ class Reading:
             self.wiring is None and not self.kind,
             self.is_unreadable,
             UNEXPLAINED in self.faults,
+            INVERTED in self.faults,
             len(self.faults),
             unexpected,
             self.error > 1e-12,
@@ -136,6 +138,9 @@ class Reading:
         whole, fronts = self.whole, self.fronts
         if fronts.keys() != whole.inputs.keys():
             return
+        behind = set(ancestors(front.entry for front in fronts.values()))
+        if any(node.op == "embedding" and node.streams and node not in behind for node in ancestors([whole.output])):
+            return  # the ids reach the layers by a second route
         if not self.convention.tokens:
             fronts = self.fronts = {stream: _unless_rescaling(front) for stream, front in fronts.items()}
         if (exit := exit_of(whole, fronts)) is None:

@@ -54,7 +54,7 @@ def _filled(scores: Tensor, mask: Tensor, fill: float) -> Tensor:
     return scores.masked_fill(mask.isneginf(), fill)
 
 
-def _built_in(mask: Callable[[int, int], Tensor]) -> list[dict[str, Any]]:
+def built_in(mask: Callable[[int, int], Tensor]) -> list[dict[str, Any]]:
     """A query with no key left gets nothing under -inf, and the mean of the values under a finite fill."""
     return [{"built_in": mask}, {"built_in": mask, "hide": _filled, "fill": -1e30}]
 
@@ -245,10 +245,10 @@ CAUSAL_SHAPE = Cause(
     "Each position should see itself and the earlier ones, and no others.",
     "Block `torch.ones(n, n).triu(1)`, or keep `torch.ones(n, n).tril()`.",
     ways={
-        "is shifted by one, so each word sees the next": _built_in(partial(future, offset=2))[:1],
-        "is shifted by one, so no word sees itself": _built_in(partial(future, offset=0)),
-        "is inverted, so each word sees only the later ones": _built_in(lambda q, k: ~causal(q, k)),
-        "is transposed, so it hides the past and shows the future": _built_in(lambda q, k: causal(k, q).T)[:1],
+        "is shifted by one, so each word sees the next": built_in(partial(future, offset=2))[:1],
+        "is shifted by one, so no word sees itself": built_in(partial(future, offset=0)),
+        "is inverted, so each word sees only the later ones": built_in(lambda q, k: ~causal(q, k)),
+        "is transposed, so it hides the past and shows the future": built_in(lambda q, k: causal(k, q).T)[:1],
     },
     at=("masked_fill", "where", "add"),
     explains=("mask.causal-missing",),

@@ -15,10 +15,11 @@ from ..discovery.packing import Packing
 from ..discovery.projection import canonical, vector_slot
 from ..discovery.trace import WEIGHS, Node, replay
 from . import scores
-from .attention import AttentionSearch, extra_keys, no_mask, other_design, overflows
+from .attention import AttentionSearch, extra_keys, no_mask, other_design, overflows, shallow_fill
 from .causes import OTHER_DESIGN, UNEXPLAINED, UNREADABLE, Cause, Finding
 from .feedforward import explain_activation, is_pointwise
 from .fit import Fit, confirmed
+from .masking import INVERTED
 from .norm import NO_EPS, ONE_GAIN, NormProbe
 
 ONE_HEAD = Cause(
@@ -80,7 +81,9 @@ class Explained:
     def takes_masks(self) -> bool:
         """Whether its formula is known, and runs along the positions."""
         return (
-            self.fit is not None and self.holds and all(each.cause is not scores.AXIS for each in self.fit.deviations)
+            self.fit is not None
+            and self.holds
+            and all(each.cause not in (scores.AXIS, INVERTED) for each in self.fit.deviations)
         )
 
     @property
@@ -246,7 +249,5 @@ def _judge_softmax(stage: Explained, cut: Sublayer) -> None:
     untouched = not any("normalise" in deviation.change for deviation in stage.fit.deviations)
     if untouched and overflows(cut, lambda given: replay(cut.last.source, given)):
         stage.note(OVERFLOW, "", "Observed: with queries and keys 100 times larger, the result is not finite.")
-    for node in cut.core:  # too low to show in a fit, yet within reach of a trained model's scores
-        fill = node.argument(2, "value") if node.op == "masked_fill" else None
-        if isinstance(fill, int | float) and -1e4 < fill < -20:
-            stage.note(scores.WEAK_FILL, f"are set to {fill:g}", "Observed: that constant fills the scores.")
+    if deviation := shallow_fill(cut):
+        stage.note(deviation.cause, deviation.detail, "Observed: that constant fills the scores.")

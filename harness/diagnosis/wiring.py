@@ -187,11 +187,13 @@ class Wiring:
             if norm and norm is not chosen.lead:
                 norm.name = f"{sublayer.name}_norm"
         chosen = self.walks[side] = walk(chosen.norm_first)  # again, so that its findings use the roles
-        if chosen.spare:
-            if not any(finding.cause is causes.NORM_MISSING for finding in chosen.findings):
-                raise Irregular("a block has more than one norm")
-            self._say(causes.NORM_ORDER, chosen.spare[0], "", "two norms follow each other")
+        missing = any(finding.cause is causes.NORM_MISSING for finding in chosen.findings)
+        if missing and (chosen.spare or len(chosen.claimed) == len(chosen.sublayers) and (chosen.lead or chosen.final)):
+            misplaced = [*chosen.spare, chosen.final or chosen.lead or norms[0]][0]
+            self._say(causes.NORM_ORDER, misplaced, "", "there are enough norms, yet one block has none")
             raise Irregular
+        if chosen.spare:
+            raise Irregular("a block has more than one norm")
         self.findings += chosen.findings
         if self.kind == side != "attention" and len(chosen.sublayers) == len(STANDARD[side]) and not chosen.final:
             self.kind = f"{side}_layer"

@@ -99,8 +99,12 @@ def materialised(module: nn.Module, hints: Hints) -> nn.Module:
     with calm():
         search = Search(module, hints, lambda convention: convention(convention.case()))
         search.function = fresh
-        if not any(running for running, _ in search.rounds()):
+        running = next((running for running, _ in search.rounds() if running), None)
+        if running is None:
             raise Uncallable(search.furthest[1])
+        copies.clear()
+        for convention in sorted(running, key=lambda convention: -len(convention.streams)):
+            runs(convention, convention.case())
     return min(copies, key=lazy)
 
 

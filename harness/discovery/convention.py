@@ -133,7 +133,9 @@ class Convention:
             output = output.unflatten(0, (length, batch) if flipped else (batch, length))
         elif output.ndim == 2 and len(output) == length != batch:
             return output[None]
-        if output.ndim != 3:
+        if output.ndim > 3:  # as when a mask of the wrong rank is broadcast
+            raise ValueError(f"its output has shape {list(output.shape)}, expected at most three axes")
+        if output.ndim == 2:
             return output
         if output.shape[:2] in ((length, batch), (length, 1)) and (flipped or length != batch):
             return output.transpose(0, 1)

@@ -187,13 +187,14 @@ class Cuts:
 
     def _pointwise(self, node: Node, live: list[Node], weights: list[Node]) -> Pointwise | None:
         stage = self._continued(node, live, weights)
+        squared = node.op in STATISTICS and live[0].op in ("pow", "square", "mul") and len(live[0].parents) == 1
         if stage is None:
-            if node.op not in STATISTICS | WHOLE_NORMS | ACTIVATIONS:
+            if node.op not in STATISTICS | WHOLE_NORMS | ACTIVATIONS and not (weights and node.op == "mul"):
                 return None
-            stage = Pointwise(live[0], [], self.sizes, is_norm=node.op not in ACTIVATIONS)
-            if node.op in STATISTICS and live[0].op in ("pow", "square", "mul") and len(live[0].parents) == 1:
-                stage.source, stage.nodes = live[0].parents[0], [live[0]]  # a mean square begins with the square
-            self.stages.append(stage)
+            source = live[0].parents[0] if squared else live[0]
+            self.stages.append(stage := Pointwise(source, [], self.sizes, is_norm=node.op not in ACTIVATIONS))
+        if squared and live[0] not in stage.nodes:  # a mean square begins with the square
+            stage.nodes.append(live[0])
         stage.nodes.append(node)
         size = stage.source.value.numel()
         if node.op in WHOLE_NORMS | ACTIVATIONS:
@@ -236,6 +237,9 @@ class Cuts:
         kept: list[Cut] = []
         for stage in self.stages:
             if isinstance(stage, Pointwise):
+                if stage.gain and not any(node.op in STATISTICS | WHOLE_NORMS for node in stage.nodes):
+                    self.strays += stage.nodes[:1]  # a gain, and no norm after all
+                    continue
                 if stage.end is None:
                     continue
                 for earlier in kept[-3:]:

@@ -189,7 +189,8 @@ class Search:
 
     def _fillers(self, name: str, convention: Convention) -> list[Source]:
         sites = ("cross", "source", "self") if "memory" in convention.widths else ("self",)
-        axes = ("b 1 1 k", "b 1 k", "b k", "b 1 q k", "b q k", "q k", "b")
+        axes: tuple[str, ...] = ("b 1 1 k", "b 1 k", "b k", "b 1 q k", "b q k", "q k", "b")
+        axes = axes[-1:] + axes[:-1] if "len" in name else axes
         masks: list[Source] = [
             Channel(site, each, code) for code in (ATTEND, ADDITIVE) for each in axes for site in sites
         ]

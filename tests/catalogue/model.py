@@ -77,7 +77,7 @@ class TargetEmbeddingUsedForBoth(Model):
         return self.position_encoding(self.tgt_word_emb(src))
 
 
-@fault("head.source-padding-masks-cross-attention")
+@fault("head.source-padding-masks-cross-attention", "contract")
 class SourcePaddingReachesCrossAttention(Model):
     """The source's padding mask goes to the encoder but not to the cross-attention (E5)."""
 
