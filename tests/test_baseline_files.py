@@ -120,6 +120,14 @@ def test_a_damaged_or_newer_baseline_is_refused_and_can_be_replaced(folder, dama
     assert store.load(folder).facts == snapshot.facts
 
 
+def test_a_baseline_with_a_true_digest_and_other_fields_is_damaged(folder):
+    snapshot = store.load(folder)
+    vars(snapshot.trials[0][0])["colour"] = "red"
+    store.save(snapshot, folder, overwrite=True)
+    with pytest.raises(ValueError, match="damaged: it does not follow format 1"):
+        store.load(folder)
+
+
 def test_a_reformatted_manifest_is_not_damaged(folder):
     manifest = folder / store.MANIFEST
     manifest.write_bytes(manifest.read_bytes().replace(b"\n", b"\r\n  "))

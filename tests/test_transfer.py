@@ -95,6 +95,13 @@ def test_a_failure_names_its_cause_and_leaves_the_new_module_untouched(old, new,
     assert_holds(new, before)
 
 
+def test_separate_weights_cannot_go_into_a_tied_pair():
+    new = After()
+    new.head.weight = new.wte.weight
+    with pytest.raises(ValueError, match="now shared: input.embedding"):
+        transfer(Before(), new)
+
+
 def test_only_modules_hold_weights():
     with pytest.raises(TypeError, match="expected a torch.nn.Module"):
         transfer(Fused().state_dict(), Fused())

@@ -12,10 +12,9 @@ from torch import Tensor
 from ..core.case import SITES, Case, Sizes
 from ..core.compare import EXACT, difference
 from ..discovery.borrow import Borrowed
-from ..discovery.calls import REFUSALS
 from ..discovery.channel import CODES, FULL, PADDING, PAIRS, Channel
 from ..discovery.convention import BATCH_FIRST, NONE, SEQUENCE_FIRST, UNBATCHED, Convention
-from ..discovery.ops import Widen
+from ..discovery.ops import REFUSALS, Widen
 
 
 def free_arguments(convention: Convention) -> list[str]:

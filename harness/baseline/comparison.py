@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ..core.compare import COARSE, EXACT, difference
 from ..diagnosis.causes import one_per_cause
-from ..discovery.calls import REFUSALS
-from ..discovery.ops import describe
+from ..diagnosis.parameters import SHARED
+from ..discovery.ops import REFUSALS, describe
 from ..reports.wording import count, location, some
 from . import roles
 from .result import CONVENTION, NOT_CHECKED, Row
@@ -108,6 +108,14 @@ class Comparison:
             yield CHANGED, f"{total} of {count(len(self.compared), 'call')}. With {name}, {what}"
         if self.outputs and (stage := self._first_stage()):
             yield "First in", stage
+        is_named = any(finding.cause is SHARED for finding in self.specimen.findings)
+        if self.outputs and not is_named and (tied := [key for key in self.slots if not self._holds(key)]):
+            yield "Cause", f"Weights that were separate are now shared: {some(tied, 3)}."
+
+    def _holds(self, key: str) -> bool:
+        """Of two weights that are loaded into one parameter, only the later stays."""
+        loaded = self.snapshot.weights[key].double()
+        return _gap(self.slots[key].read().reshape(loaded.shape), loaded) == 0
 
     def _first_stage(self) -> str | None:
         specimen = self.specimen

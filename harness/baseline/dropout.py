@@ -8,9 +8,8 @@ import torch
 
 from ..diagnosis.behaviour import RANDOM
 from ..discovery.borrow import Borrowed
-from ..discovery.calls import REFUSALS
 from ..discovery.hints import submodules
-from ..discovery.ops import DROPOUTS, Widen, name_of
+from ..discovery.ops import DROPOUTS, REFUSALS, Widen, name_of
 from ..discovery.trace import PACKED_ATTENTION
 
 

@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from ..core.compare import EXACT, difference
-from ..discovery.calls import REFUSALS
 from ..discovery.channel import ATTEND, BLOCKED
-from ..discovery.ops import describe
+from ..discovery.ops import REFUSALS, describe
 from ..reports.wording import some
 from . import roles
 from .result import NOT_CHECKED, Row, Unusable

@@ -17,12 +17,12 @@ from ..diagnosis.causes import Finding
 from ..diagnosis.description import phrases
 from ..diagnosis.examination import Examination
 from ..discovery.borrow import Borrowed, borrow
-from ..discovery.calls import REFUSALS, Uncallable, materialised
+from ..discovery.calls import Uncallable, materialised
 from ..discovery.convention import Convention
 from ..discovery.cuts import Cuts
 from ..discovery.ends import front_of, lookup
 from ..discovery.hints import Hints, stated_pad_ids
-from ..discovery.ops import Widen, describe, leaves
+from ..discovery.ops import REFUSALS, Widen, describe, leaves
 from ..discovery.projection import canonical
 from ..discovery.trace import Trace, ancestors
 from ..runner import PARAMETER_LIMIT, as_module

@@ -70,7 +70,14 @@ def load(folder: Path) -> Snapshot:
         raise _damaged(folder, f"{file.name} cannot be read ({error.strerror})") from None
     if manifest.pop("sha256") != _digest(manifest, data):
         raise _damaged(folder, f"{MANIFEST} or {file.name} is not as it was written")
-    tensors, trials = safetensors.torch.load(data), []
+    try:
+        return _parsed(manifest, safetensors.torch.load(data))
+    except (KeyError, TypeError, AttributeError, safetensors.SafetensorError) as error:
+        raise _damaged(folder, f"it does not follow format {FORMAT} ({error})") from None
+
+
+def _parsed(manifest: dict[str, Any], tensors: dict[str, Tensor]) -> Snapshot:
+    trials = []
     for number, fields in enumerate(manifest.pop("trials")):
         own = {key: tensors[f"{number}/{key}"] for key in fields.pop("tensors")}
         inputs, padding, pairs = (_taken(own, f"{part}/") for part in CASE)

@@ -51,7 +51,7 @@ def transfer(
     for side, names in ("old", spare), ("new", unfilled):
         if left := [name for name in names if name not in named]:
             rows.append((LEFT, f"{some(left, 3)} of the {side} module, which its output does not depend on."))
-    with torch.inference_mode():  # which can write to any tensor
+    with torch.no_grad():
         for parameter, value in values.items():
             parameter.copy_(value)
     return warned(Result(f"{specimen.name} has the weights of {snapshot.facts.name}", rows), LEFT)

@@ -8,7 +8,14 @@ import torch.nn.functional as F
 from torch import nn
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "refactor"
-Before, After = (runpy.run_path(str(EXAMPLES / name))["Model"] for name in ("before.py", "after.py"))
+
+
+def Before():
+    return runpy.run_path(str(EXAMPLES / "before.py"))["Model"](depth=1)
+
+
+def After(**options):
+    return runpy.run_path(str(EXAMPLES / "after.py"))["Model"](depth=1, **options)
 
 
 class Fused(nn.Module):

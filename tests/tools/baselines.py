@@ -2,7 +2,7 @@
 
     PYTHONPATH=tests python -m tools.baselines [NAME or TAG ...]
 
-Exits 1 if a correct rewrite fails, or if an intrinsic fault passes.
+Exits 1 if a correct rewrite fails, or if an intrinsic fault passes and could have been seen.
 """
 
 import functools
@@ -12,17 +12,26 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
+import torch
+
 from catalogue import BASE, FAULTS, REWRITES
 from transformer_spec import impl
 from transformer_spec.baseline.gate import recording, verification
 from transformer_spec.baseline.result import Unusable
 
 
+def build(entry, kind):
+    if kind != "translator":
+        return entry.module(kind)
+    shape = entry.shape
+    return entry.package.Translator(15, 18, shape.width, shape.heads, shape.depth, shape.hidden)
+
+
 def stock(kind, entry=BASE):
     """`impl`'s own module, in the entry's sizes."""
     plain = replace(BASE, shape=entry.shape, sizes=entry.sizes)
     vars(plain)["package"] = impl
-    return plain.module(kind)
+    return build(plain, kind)
 
 
 class Baselines:
@@ -39,7 +48,17 @@ class Baselines:
 
     def verify(self, entry, kind=None):
         kind = kind or entry.kind
-        return verification(entry.module(kind), self.folder(kind, entry), {})
+        return verification(build(entry, kind), self.folder(kind, entry), {})
+
+
+def is_inert(entry):
+    """Whether a translator's fault leaves the outputs and gradients of `forward` alone, as one in its cache does."""
+    modules, results = (stock("translator").eval(), build(entry, "translator").eval()), []
+    modules[1].load_state_dict(modules[0].state_dict())
+    for module in modules:
+        output = module(torch.arange(21).view(3, 7) % 15, torch.arange(15).view(3, 5))
+        results.append([output, *torch.autograd.grad(output.square().sum(), list(module.parameters()))])
+    return all(map(functools.partial(torch.allclose, atol=1e-4), *results))
 
 
 def judge(baselines, entry, kind):
@@ -53,14 +72,17 @@ def judge(baselines, entry, kind):
 def main(names):
     runs = [(entry, kind) for entry in REWRITES for kind in (entry.kind, "model")]
     runs += [(entry, entry.kind) for entry in FAULTS if entry.kind]
+    runs += [(entry, "translator") for entry in FAULTS if entry.package.Translator is not impl.Translator]
     tally, missed = Counter(), []
     with tempfile.TemporaryDirectory() as root:
         verdict_of = functools.partial(judge, Baselines(root))
         for entry, kind in (run for run in runs if not names or run[0].name in names or run[0].tag in names):
             verdict, detail = verdict_of(entry, kind)
+            if (kind, verdict) == ("translator", "same") and is_inert(entry):
+                verdict = "inert"
             tally[entry.tag or "rewrite", verdict] += 1
             print(f"{verdict:9}{entry.tag or 'rewrite':10}{entry.name} ({kind}) {detail!a}", flush=True)
-            if verdict != {None: "same", "intrinsic": "changed"}.get(entry.tag, verdict):
+            if verdict not in {None: ["same"], "intrinsic": ["changed", "inert"]}.get(entry.tag, [verdict]):
                 missed.append(entry.name)
     for (tag, verdict), number in sorted(tally.items()):
         print(f"{tag}: {number} {verdict}")
