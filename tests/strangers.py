@@ -37,7 +37,9 @@ class Attention(nn.Module):
             scores = 2 * torch.tanh(scores / 2)
         if self.slip == "squared":
             scores = scores * scores
-        if mask is not None:
+        if self.slip == "mask added":
+            scores = scores + mask
+        elif mask is not None:
             scores = scores.masked_fill(mask == 0, -100 if self.slip == "fill -100" else -1e9)
         weights = scores.softmax(-1) * (0.9 if self.slip == "gain" else 1)
         return self.wo((weights @ v).transpose(1, 2).flatten(2)), weights

@@ -87,7 +87,7 @@ def test_discovery_agrees_with_the_explicit_map(kind):
     "make, kind",
     [
         (lambda: impl.Transformer(15, 18, 6, 16, 2, 1, 1, 24), "model"),
-        (lambda: impl.Translator(15, 18, 16, 2, 1, 1, 24, fused=True), "model"),
+        (lambda: impl.Translator(15, 18, 16, 2, 1, 24, fused=True), "model"),
         (lambda: BASE.module("decoder_layer"), "decoder_layer"),
         (lambda: nn.MultiheadAttention(16, 4), "attention"),
         (lambda: nn.MultiheadAttention(16, 2, bias=False, kdim=12, vdim=10, batch_first=True), "attention"),

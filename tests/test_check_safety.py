@@ -53,9 +53,8 @@ def test_everything_comes_back(error):
 
 @pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")])
 def test_the_callers_mode_makes_no_difference(context):
-    module = Block()
     with context():
-        assert check(module).verdict == "conforms"
+        assert check(Block()).verdict == "conforms"
 
 
 def test_a_lazy_module_stays_lazy():

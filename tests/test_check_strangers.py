@@ -72,6 +72,7 @@ def test_correct_code_conforms_and_the_report_says_how_it_was_read(make, kind, p
         (lambda slip: Block(slip, cross=True), "wrong mask", "mask.wrong-attention"),
         (Translator, "not causal", "mask.causal-missing"),
         (Translator, "joined by or", "mask.joined-wrongly"),
+        (Translator, "mask added", "mask.weak-fill"),
         (Translator, "wrong pad id", "mask.pad-id"),
         (Translator, "inverted", "mask.inverted"),
         (Translator, "encoder unmasked", "mask.padding-unmasked"),

@@ -230,9 +230,8 @@ class Masks:
             channel = replace(channel, pairs=False)
         self.padded |= sites if channel.padding else set()
         self.paired |= sites if channel.pairs else set()
-        if (
-            probe.sizes == self.case(self.convention, self.convention.sizes).sizes
-        ):  # otherwise it runs only at telling sizes
+        # A mask that runs only at telling sizes cannot be passed to the clauses.
+        if probe.sizes == self.case(self.convention, self.convention.sizes).sizes:
             self.convention = self.convention.given({name: channel})
 
     def _share_out(self) -> None:

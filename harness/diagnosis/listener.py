@@ -70,6 +70,9 @@ def _answer(
     if hidden is None or not fits:
         return Answer(stage, site, IGNORES if unmasked <= COARSE else UNKNOWN)
     bias, opposite = clear + additive(hidden), clear + additive(~hidden)
+    # Spellings of one fault that agree without a mask may differ under one.
+    twins = ways(*(each.cause for each in stage.fit.deviations if each.cause is scores.SOFTMAX_TWICE))
+    form = min([form, *(changed(form, [way]) for way in twins)], key=lambda each: max(error(each, bias), 1e-12))
     errors = {OBEYS: error(form, bias), IGNORES: unmasked, INVERTS: error(form, opposite)}
     errors[DROPS_CAUSAL] = error(replace(form, built_in=None), bias) if form.built_in else torch.inf
     expected = heads.by(form, bias)
@@ -84,8 +87,6 @@ def _answer(
         if reaction == IGNORES and unchanged is not None and difference(unchanged, heads.merged) > COARSE:
             reaction = ON_QUERIES
         return Answer(stage, site, reaction, picture=picture)
-    if any("hide" in each.change or "normalise" in each.change for each in stage.fit.deviations):
-        return Answer(stage, site, UNKNOWN)  # a faulty softmax leaves no way to judge the mask
     for deviation in _deviations(form, lambda form: error(form, bias), known):
         if error(changed(form, [deviation]), bias) <= COARSE:
             known[site] = deviation

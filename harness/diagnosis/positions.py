@@ -129,13 +129,7 @@ class Positions:
         by_row = difference(self.table, self.table[:1].expand_as(self.table)) > COARSE
         stored = [node for node in ancestors([self.silent.output]) if node.parameter is not None]
         if by_row and by_place:
-            lookups = [node for node in ancestors([self.silent.output]) if node.op == "embedding"]
-            if any(
-                len(p.value.unique()) > max(self.table.shape[:2]) for n in lookups for p in n.parents if not p.weighty
-            ):
-                self._say(NUMBERING, "by their ids", "Observed: the index holds more values than there are places.")
-            else:
-                self._say(UNEXPLAINED, "The positions differ from row to row", "Observed on words of zeros.")
+            self._judge_lookups()
             return
         rows = [
             node.value.reshape(-1, table.shape[1])
@@ -167,6 +161,18 @@ class Positions:
                 )
         elif not self.learned:
             self._judge_unknown(table)
+
+    def _judge_lookups(self) -> None:
+        """What is added differs from row to row and from place to place, so it depends on the words."""
+        live = [node for node in ancestors([self.silent.output]) if node.op == "embedding"]
+        words = {node.args[1] for node in self.silent.nodes if node.op == "embedding" and node not in live}
+        by_id = [node for node in live if len(node.args[0].value.unique()) > max(self.table.shape[:2])]
+        if any(node.args[1] in words for node in by_id):
+            self.findings.append(UNREADABLE.seen("the words are looked up twice, so positions were not checked"))
+        elif by_id:
+            self._say(NUMBERING, "by their ids", "Observed: the index holds more values than there are places.")
+        else:
+            self._say(UNEXPLAINED, "The positions differ from row to row", "Observed on words of zeros.")
 
     def _judge_unknown(self, table: Tensor) -> None:
         distances = torch.cdist(table, Sinusoid()(1024, table.shape[-1]), compute_mode="donot_use_mm_for_euclid_dist")

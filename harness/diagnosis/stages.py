@@ -79,12 +79,9 @@ class Explained:
 
     @property
     def takes_masks(self) -> bool:
-        """Whether its formula is known, and runs along the positions."""
-        return (
-            self.fit is not None
-            and self.holds
-            and all(each.cause not in (scores.AXIS, INVERTED) for each in self.fit.deviations)
-        )
+        """Whether its formula is known, runs along the positions, and leaves keys to be masked."""
+        causes = {each.cause for each in self.fit.deviations} if self.fit else set()
+        return self.holds and not causes & {scores.AXIS, INVERTED}
 
     @property
     def path(self) -> str:

@@ -81,7 +81,10 @@ def _rank(convention: Convention, trace: Trace) -> tuple[int, int, int] | None:
 
 
 def materialised(module: nn.Module, hints: Hints) -> nn.Module:
-    """The module or, if it has lazy layers, a copy that has had its first call."""
+    """The module, or a copy where it cannot be borrowed: one that can take gradients, or has had its first call."""
+    if any(not nn.parameter.is_lazy(each) and each.is_inference() for each in module.parameters()):
+        with torch.inference_mode(False):
+            return copy.deepcopy(module)
 
     def lazy(candidate: nn.Module) -> int:
         return sum(map(nn.parameter.is_lazy, candidate.parameters()))

@@ -33,7 +33,7 @@ FAULTS_BY_CAUSE = {
     "mask.placement": """padding-tiled-over-heads padding-on-the-head-axis padding-of-the-first-row-for-all
         pair-mask-transposed causal-mask-shows-the-next-word""",
     "mask.replaces-another": "second-mask-replaces-first",
-    "mask.weak-fill": "mask-added-as-zero-one mask-tiny-fill mask-multiplied",
+    "mask.weak-fill": "mask-tiny-fill mask-multiplied",
     "norm.affine": "norm-bias-before-gain",
     "norm.axis": "norm-over-positions norm-over-batch norm-over-the-whole-sentence",
     "norm.divisor": "norm-without-root",

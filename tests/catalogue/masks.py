@@ -25,7 +25,7 @@ class MaskFillThrownAway(Attention):
         return scores
 
 
-@fault("mask.float-equals-bool")
+@fault("mask.float-equals-bool", "contract")
 class MaskAddedAsZeroOne(Attention):
     """A boolean mask is added to the scores as 0 and 1."""
 
