@@ -130,6 +130,11 @@ def test_a_difference_without_a_known_cause_names_its_stage_and_its_smallest_inp
     assert f"[1, 2, {WIDTH}]" in finding.evidence  # with one key, any softmax gives 1
 
 
+def test_weights_that_torch_cannot_hold_are_not_said_to_conform():
+    nn.utils.parametrizations.weight_norm((module := Attention()).wq)
+    assert check(module).verdict == "unchecked"
+
+
 def test_harmless_things_are_notes():
     notes = {"parameters.spare", "positions.plain-attribute", "head.probabilities"}
     assert notes <= ids(check(Classifier()))

@@ -184,7 +184,7 @@ def other_design(cuts: Cuts, cut: Sublayer) -> str | None:
 
     def varied(node: Node, op: str) -> bool:
         constants = [parent.value for parent in node.parents if not parent.streams and parent.value.numel() > 1]
-        return node.op == op and any(c.is_complex() or len(c[c.abs() < 1e3].unique()) > 2 for c in constants)
+        return node.op == op and any(c.is_complex() or len(c[c.double().abs() < 1e3].unique()) > 2 for c in constants)
 
     if any(node.op in STATISTICS | WHOLE_NORMS for node in before):
         return "normalised queries or keys"

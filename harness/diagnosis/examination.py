@@ -14,7 +14,7 @@ from ..discovery.hints import BadHint, Hints, stated_pad_ids
 from ..discovery.trace import Trace
 from . import behaviour, parameters, surroundings
 from .causality import causality
-from .causes import FLOAT32, Cause, Finding
+from .causes import FLOAT32, UNREADABLE, Cause, Finding
 from .channels import Masks
 from .choice import best_reading
 from .listener import Listener
@@ -66,6 +66,8 @@ class Examination:
         self.findings = [*reading.findings, *self.findings, *self._observations()]
         subjects = Subjects(reading, self.masks, self.findings)
         self.body, self.model = subjects.body(), subjects.model(self.stated)
+        if any(None in stage.slots.values() for stage in reading.stages):
+            self.findings.append(UNREADABLE.seen("a weight is computed from parameters, so torch.nn cannot hold it"))
         self.encodings = [subjects.encoding(each) for each in reading.encodings.values()]
 
     @property

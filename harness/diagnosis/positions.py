@@ -33,7 +33,6 @@ MISSING = Cause(
     "No positions are added to {}, so attention cannot see word order.",
     BLIND,
     "Add a positional encoding to the embeddings, and use the sum.",
-    explains=("parameters.unused",),
 )
 COMBINED = Cause(
     "positions.not-added",

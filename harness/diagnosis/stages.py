@@ -150,7 +150,7 @@ class Explainer:
             stage = self._attention(cuts, cut, 0 if code in hopeless else self.depth)
         else:
             return self._feed_forward(cuts, cut)
-        if not stage.holds:
+        if not stage.holds and not any(finding.cause is OTHER_DESIGN for finding in stage.findings):
             hopeless.add(code)
         return stage
 

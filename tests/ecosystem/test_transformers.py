@@ -74,5 +74,10 @@ def test_a_fault_in_a_library_model_is_still_found():
     assert [finding.id for finding in report.findings if finding.severity == "fault"] == ["attention.scale"]
 
 
+def test_t5_deviates_only_by_its_missing_scale():
+    model = hf.T5Model(hf.T5Config(vocab_size=50, d_model=32, d_kv=8, d_ff=48, num_layers=1, num_heads=4))
+    assert check(model, allow=["attention.scale"]).verdict == "unchecked"  # for its relative positions
+
+
 def test_pretrained_distilgpt2_is_accepted():
     check(hf.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")).assert_conforms()
