@@ -89,6 +89,12 @@ def faults(session):
 
 
 @nox.session
+def pairs(session):
+    """How often `check` names both causes when two faults of the catalogue meet in one module."""
+    python(session, "-m", "tools.pairs", *session.posargs)
+
+
+@nox.session
 def mutants(session):
     """Mutate the model code in a temporary copy, and count what the clauses kill."""
     python(session, "tests/mutants.py", *session.posargs, needs="cosmic-ray")

@@ -15,9 +15,7 @@ from transformer_spec.discovery.hints import Hints
 from transformer_spec.spec.subjects import build
 
 INTRINSIC = {entry.name: entry for entry in FAULTS if entry.kind and entry.tag == "intrinsic"}
-CONVENTIONS = (
-    "mask-inverted output-left-batch-first key-and-value-inputs-swapped norm-first always-causal"
-)
+CONVENTIONS = "mask-inverted output-left-batch-first key-and-value-inputs-swapped norm-first always-causal"
 
 
 def passed(report):

@@ -34,7 +34,7 @@ def sample(count, seed):
     return list(itertools.islice(((entry, causes) for entry, causes in compatible if runs(entry)), count))
 
 
-def main(count=100, seed=0):
+def main(count=150, seed=0):
     both = exact = 0
     for entry, causes in sample(count, seed):
         found = faults_in(check(entry.module()))
