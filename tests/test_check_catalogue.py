@@ -51,11 +51,23 @@ def test_a_breach_of_impls_contract_is_a_convention_in_a_stranger(entry):
         ("softmax-over-queries", "norm-sample-variance"),
         ("mask-tiny-fill", "residuals-missing"),
         ("dropout-on-in-eval", "one-norm-built-for-two"),
+        ("self-attention-shortcut-misordered", "mask-after-softmax"),
     ],
 )
 def test_two_faults_get_both_causes(first, second):
     report = check(combine(INTRINSIC[first], INTRINSIC[second]).module())
     assert faults_in(report) == {CAUSE_OF[first], CAUSE_OF[second]}
+
+
+def test_a_model_that_runs_only_at_equal_lengths_is_read_with_both_inputs():
+    report = check(INTRINSIC["keys-reshaped-with-query-length"].module("model"))
+    assert faults_in(report) == {"attention.equal-lengths"}
+
+
+def test_a_model_may_add_positions_to_its_own_embeddings_in_place():
+    report = check(INTRINSIC["positions-added-in-place"].module("model"))
+    assert report.verdict == "conforms"
+    assert {"torch.same-gradients", "positions.formula"} <= passed(report)
 
 
 def test_the_same_cause_in_every_layer_is_one_finding_at_its_line():

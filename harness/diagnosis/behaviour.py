@@ -1,6 +1,7 @@
 """Causes that lie in how a module behaves rather than in its arithmetic. Each comes with what was observed."""
 
 from collections.abc import Callable, Iterator, Sequence
+from traceback import walk_tb
 
 import torch
 from torch import Tensor
@@ -162,9 +163,15 @@ def scrambled(trace: Trace, cuts: Cuts) -> Iterator[Finding]:
             yield SCRAMBLED.seen(f"{list(before.value.shape)} to {list(shape)}", evidence, [node.place])
 
 
-def crash(borrowed: Borrowed, cause: Cause, call: Call, case: Case) -> Iterator[Finding]:
+def crash(
+    borrowed: Borrowed, cause: Cause, call: Call, case: Case, inside: set[str] | None = None
+) -> Iterator[Finding]:
+    """With `inside`, only a crash in one of those submodules counts."""
     try:
         Trace(borrowed, call, case)
     except REFUSALS as error:
+        callers = (frame.f_locals.get("self") for frame, _ in walk_tb(error.__traceback__))
+        if inside is not None and not any(borrowed.paths.get(id(each)) in inside for each in callers):
+            return
         shapes = " and ".join(str(list(x.shape)) for x in case.inputs.values())
         yield cause.seen("", f"Observed on {shapes}: {describe(error)}", [place_of(error)])

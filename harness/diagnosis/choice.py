@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ..discovery.borrow import Borrowed
-from ..discovery.calls import find_calls, runs
+from ..discovery.calls import find_calls, makes_up_ids, runs
 from ..discovery.convention import BATCH_FIRST, SEQUENCE_FIRST, Convention
 from ..discovery.hints import Hints
 from ..discovery.ops import REFUSALS
@@ -15,11 +15,14 @@ from .stages import Explainer
 def best_reading(borrowed: Borrowed, hints: Hints) -> Reading:
     readings = []
     for conventions in find_calls(borrowed, hints):
-        readings.append(_best_of(borrowed, _with_rivals(borrowed, conventions), hints))
+        readings.append(last := _best_of(borrowed, _with_rivals(borrowed, conventions), hints))
+        if last.is_unreadable and makes_up_ids(last.convention):
+            continue  # they may be a second input, which runs at other sizes only
         # With neither attention nor positions to be seen, a small module may have run by broadcasting alone.
-        if readings[-1].kind or readings[-1].wiring or len(borrowed.parameters) > 2:
+        if last.kind or last.wiring or len(borrowed.parameters) > 2:
             break
-    return readings[-1] if readings[-1].kind else readings[0]
+    known = [reading for reading in readings if reading.kind]
+    return min(known, key=lambda reading: reading.is_unreadable, default=readings[0])
 
 
 def _best_of(borrowed: Borrowed, conventions: list[Convention], hints: Hints) -> Reading:

@@ -127,13 +127,15 @@ class Examination:
             )
         shorter, causal = sizes.length - 1, self.reading.kind == "attention" and self.masks and self.masks.causal
         tied = "memory" in convention.widths and sizes.length == sizes.memory_length
-        if (
-            tied
-            and not (causal or self.reading.is_unreadable)
-            and self.reading.runs_at(Sizes(sizes.batch, shorter, shorter))
-        ):
+        if not tied or causal or self.reading.is_unreadable:
+            return
+        if self.reading.runs_at(Sizes(sizes.batch, shorter, shorter)):
             unequal = convention.case(0, replace(sizes, length=shorter))
             yield from behaviour.crash(self.borrowed, behaviour.EQUAL_LENGTHS, convention, unequal)
+        elif self.reading.kind == "model":  # its target has one length, but its encoder may take any source
+            unequal = convention.case(0, replace(sizes, memory_length=shorter))
+            crosses = {stage.path for stage in self.reading.stages if stage.part == "cross"} - {""}
+            yield from behaviour.crash(self.borrowed, behaviour.EQUAL_LENGTHS, convention, unequal, crosses)
 
     def _head_counts(self) -> Iterator[Finding]:
         parts = members(self.borrowed.module)

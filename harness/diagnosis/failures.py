@@ -10,6 +10,7 @@ from ..discovery.calls import runs
 from . import behaviour
 from .causes import UNEXPLAINED, Cause, Finding
 from .examination import Examination
+from .parameters import TRANSIENT
 
 FINITE_FILL = Cause(
     "mask.finite-fill",
@@ -39,13 +40,14 @@ BACKWARD = Cause(
     "Every gradient should be computable.",
     "Replace the in-place operation that torch names by its out-of-place form.",
 )
+SHORTCUT = Cause(
+    "attention.self-attention-shortcut",
+    "Given one tensor as query, key and value, it takes a shortcut that computes something else.",
+    "The result should be that of three equal tensors.",
+    "Compare the shortcut's order of Q, K and V with the general path.",
+)
+UNREPEATABLE = {behaviour.IN_EVAL, behaviour.STATE, behaviour.IN_PLACE, TRANSIENT}
 BY_CLAUSE = {
-    "attention.self-attention-is-no-special-case": Cause(
-        "attention.self-attention-shortcut",
-        "Given one tensor as query, key and value, it takes a shortcut that computes something else.",
-        "The result should be that of three equal tensors.",
-        "Compare the shortcut's order of Q, K and V with the general path.",
-    ),
     "call.rows-are-independent": Cause(
         "call.rows-mix",
         "A row's output depends on the other rows of the batch, or on its place among them.",
@@ -78,6 +80,10 @@ def explain_failures(examination: Examination, failed: Mapping[str, str]) -> Ite
         more += behaviour.detached(examination.reading.whole, examination.borrowed.frozen)
     if backward := next((message for message in failed.values() if message.startswith("the backward pass")), None):
         more.append(BACKWARD.seen("", f"Observed: {backward[:300]}"))
+    # This clause compares the module with itself, so no fault of arithmetic can account for it.
+    shortcut = failed.get("attention.self-attention-is-no-special-case")
+    if shortcut and not any(finding.cause in UNREPEATABLE for finding in found):
+        more.append(SHORTCUT.seen("", f"Observed: {shortcut}."))
     if failed and not (found or more):
         id = next((id for id in BY_CLAUSE if id in failed), next(iter(failed)))
         more.append(BY_CLAUSE.get(id, UNEXPLAINED).seen(f"The clause {id} fails", f"Observed: {failed[id]}."))

@@ -50,7 +50,7 @@ def find_calls(borrowed: Borrowed, hints: Hints) -> Iterator[list[Convention]]:
             found, best = ranked[top] + found, top
         # Idle parameters, too, may be waiting for a second input of another width or of equal length.
         any_batch, used, streams, _ = best
-        if any_batch and (is_late or streams > 1 or (used == len(borrowed.parameters) and not _makes_up_ids(found[0]))):
+        if any_batch and (is_late or streams > 1 or (used == len(borrowed.parameters) and not makes_up_ids(found[0]))):
             yield found
             found, best, any_found = [], (0, -1, 0, 0), True
     if found:
@@ -59,7 +59,7 @@ def find_calls(borrowed: Borrowed, hints: Hints) -> Iterator[list[Convention]]:
         raise Uncallable(search.furthest[1])
 
 
-def _makes_up_ids(convention: Convention) -> bool:
+def makes_up_ids(convention: Convention) -> bool:
     fillers = [each for each in convention.arguments.values() if isinstance(each, Filler)]
     return bool(convention.tokens) and any(isinstance(each.make(convention.case()), Tensor) for each in fillers)
 

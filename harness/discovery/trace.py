@@ -131,6 +131,8 @@ class Trace(TorchFunctionMode):
             parents = ()
         elif op.endswith("_as") or op == "to":  # the other tensor lends only its shape or type
             parents = parents[:1]
+        elif op == "copy":  # nothing is left of the tensor that is written to
+            parents = parents[-1:]
         streams = frozenset().union(*(parent.streams for parent in parents))
         weighty = not streams and any(parent.weighty for parent in parents)
         place = here(self.paths)
