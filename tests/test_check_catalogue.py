@@ -59,9 +59,16 @@ def test_two_faults_get_both_causes(first, second):
     assert faults_in(report) == {CAUSE_OF[first], CAUSE_OF[second]}
 
 
-def test_a_model_that_runs_only_at_equal_lengths_is_read_with_both_inputs():
-    report = check(INTRINSIC["keys-reshaped-with-query-length"].module("model"))
-    assert faults_in(report) == {"attention.equal-lengths"}
+@pytest.mark.parametrize(
+    "name, kind",
+    [
+        ("keys-reshaped-with-query-length", "model"),
+        ("positions-overwrite-the-input", "model"),
+        ("output-projected-twice", "encoder_layer"),
+    ],
+)
+def test_a_fault_keeps_its_cause_in_a_larger_module(name, kind):
+    assert faults_in(check(INTRINSIC[name].module(kind))) == {CAUSE_OF[name]}
 
 
 def test_a_model_may_add_positions_to_its_own_embeddings_in_place():

@@ -107,7 +107,8 @@ def exit_of(trace: Trace, fronts: Mapping[str, Front]) -> Node | None:
     body = cuts.stages[: cuts.stages.index(cuts.attentions[-1]) + 1]
     feed_forwards = 0
     for stage in cuts.stages[len(body) :]:
-        if isinstance(stage, Sublayer):
+        # A lone projection that ends before the output was added to the main path, so it is no head.
+        if isinstance(stage, Sublayer) and (stage.last.weight or stage.last.node is trace.output):
             feed_forwards += 1
             if feed_forwards > 1 or not stage.last.weight or stage.last.width != fronts["x"].width:
                 break

@@ -131,7 +131,7 @@ class Trace(TorchFunctionMode):
             parents = ()
         elif op.endswith("_as") or op == "to":  # the other tensor lends only its shape or type
             parents = parents[:1]
-        elif op == "copy":  # nothing is left of the tensor that is written to
+        elif op == "copy" and parents[0].weighty:  # nothing is left of the weights that are written over
             parents = parents[-1:]
         streams = frozenset().union(*(parent.streams for parent in parents))
         weighty = not streams and any(parent.weighty for parent in parents)
