@@ -135,6 +135,7 @@ def torch(session):
 def package(session):
     """Install a built wheel, then the last commit by its git URL, and use each outside the checkout."""
     session.install(TORCH, "build")
+    apart = f"--confcutdir={session.virtualenv.location}"  # it lies in the checkout, whose conftest.py must not load
     with tempfile.TemporaryDirectory() as outside, session.chdir(outside):
         session.run("python", "-m", "build", "--outdir", ".", ROOT, silent=True)
         for source in (str(next(Path(outside).glob("*.whl"))), f"git+{ROOT.as_uri()}"):
@@ -144,5 +145,5 @@ def package(session):
                 if str(["<bos>", *translation.split(), "<eos>"]) not in printed:
                     session.error(f"installed from {source}, the demo does not print {translation}:\n{printed}")
             shipped = "transformer_spec.spec", "transformer_spec.conformance"
-            session.run("pytest", "--quiet", "--pyargs", *shipped, env=ONE_THREAD)
+            session.run("pytest", "--quiet", apart, "--pyargs", *shipped, env=ONE_THREAD)
             session.run("pip", "uninstall", "--yes", "--quiet", "transformer-spec")
