@@ -12,7 +12,8 @@ from typer.testing import CliRunner
 from transformer_spec.cli import app
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *(ROOT / "docs" / f"{name}.md" for name in ("check", "commands", "reports", "refactor"))]
+WITH_EXAMPLES = "check", "commands", "model", "refactor", "reports"
+PAGES = [ROOT / "README.md", *(ROOT / "docs" / f"{name}.md" for name in WITH_EXAMPLES)]
 
 
 def blocks(page, language):
@@ -42,6 +43,10 @@ def test_the_examples_run(page, capsys):
                 assert result.exit_code == int(" deviates " in shown), result.output
                 printed = result.output
             assert shown.strip() in printed
+
+
+def test_both_examples_of_the_model_are_found():
+    assert len(blocks(ROOT / "docs/model.md", "python")) == 2
 
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *ROOT.glob("docs/*.md")], ids=lambda page: page.name)
