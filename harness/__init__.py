@@ -4,8 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .baseline.gate import record, verify
-    from .baseline.transfer import transfer
+    from .comparing.gate import record, verify
+    from .comparing.transfer import transfer
     from .reports.report import Report
     from .runner import check
     from .testing import as_tests
@@ -17,9 +17,9 @@ _HOMES = {
     "Report": ".reports.report",
     "as_tests": ".testing",
     "check": ".runner",
-    "record": ".baseline.gate",
-    "transfer": ".baseline.transfer",
-    "verify": ".baseline.gate",
+    "record": ".comparing.gate",
+    "transfer": ".comparing.transfer",
+    "verify": ".comparing.gate",
 }
 
 

@@ -12,9 +12,9 @@ from rich.console import Console
 from rich.text import Text
 from typer import Argument, Option
 
-from .baseline.result import Result
 from .commands.checking import check_target
 from .commands.isolation import Stopped, isolated
+from .comparing.result import Result
 from .core.clause import KINDS
 from .reports import terminal
 from .reports.data import EXIT_CODES, VERSION, Data, without_pictures, worst

@@ -1,8 +1,6 @@
-"""`check`: run the clauses on anyone's module. The only file of the harness that imports the clauses."""
+"""`check`: run the clauses on anyone's module."""
 
 import contextlib
-import importlib
-import pkgutil
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -10,23 +8,23 @@ from typing import Any
 from rich.console import Console
 from torch import nn
 
-from .core.clause import Clause, clauses_in
+from .calling.calls import Uncallable, materialised
+from .calling.hints import BadHint, Hints
+from .core.causes import UNCALLABLE, UNREADABLE, Finding, one_per_cause
+from .core.clause import Clause, NotRun
 from .core.subject import Subject
 from .core.weights import members
-from .diagnosis.causes import UNCALLABLE, UNREADABLE, Finding, one_per_cause
 from .diagnosis.description import phrases
 from .diagnosis.examination import Examination
 from .diagnosis.failures import CRASH, NOTES, explain_failures
 from .diagnosis.masking import UNREAD
-from .discovery.borrow import borrow
-from .discovery.calls import Uncallable, materialised
-from .discovery.hints import BadHint, Hints
-from .discovery.ops import REFUSALS, describe, place_of
+from .judging.clauses import clauses as clauses
 from .reports.report import Outcome, Report
+from .tracing.borrow import borrow
+from .tracing.ops import REFUSALS, describe, place_of
+from .usage.examine import prepared
 
 PARAMETER_LIMIT = 200_000_000  # the work takes about 50 bytes for each
-SPEC = ("attention", "masks", "layers", "positions", "model", "state", "dropout")
-FILES = [*(f"spec.test_{topic}" for topic in SPEC), "conformance.test_torch", "conformance.test_training"]
 REFERENCES = {
     "attention": "torch.nn.MultiheadAttention",
     "encoder_layer": "torch.nn.TransformerEncoderLayer",
@@ -38,16 +36,6 @@ REFERENCES = {
 }
 
 
-def clauses(everything: bool = False) -> list[Clause]:
-    """Those that apply to any module or, with `everything`, also those on `impl` alone."""
-    files = list(FILES)
-    for folder in ("spec", "conformance") if everything else ():
-        found = pkgutil.iter_modules(importlib.import_module(f".{folder}", __package__).__path__)
-        files += [f"{folder}.{file.name}" for file in found if file.name.startswith("test_")]
-    modules = [importlib.import_module(f".{name}", __package__) for name in dict.fromkeys(files)]
-    return [clause for module in modules for clause in clauses_in(module) if everything or clause.kinds]
-
-
 def check(
     module: nn.Module | Callable[..., Any],
     *,
@@ -57,13 +45,14 @@ def check(
     example: tuple[Any, Any] | None = None,
     pad_id: int | None = None,
     allow: Iterable[str] = (),
+    generate: Callable[..., Any] | None = None,
 ) -> Report:
     """Check an attention, a layer, a stack, a positional encoding or a whole model, and name what is wrong with it.
 
     The module comes back as it was. The keywords are hints for what cannot be found: `example=(args, kwargs)` is one
     valid call, `call=lambda module, src, tgt: ...` wraps the call, and `allow` lists causes that are meant.
     """
-    hints = Hints(kind, heads, call, example, pad_id)
+    hints = Hints(kind, heads, call, example, pad_id, generate)
     report = Report(getattr(module, "__name__", type(module).__name__))
     module = as_module(module)
     size = sum(
@@ -76,7 +65,7 @@ def check(
     else:
         try:
             with _progress(report.name) as progress, borrow(materialised(module, hints)) as borrowed:
-                _fill(report, Examination(borrowed, hints, progress), progress)
+                _fill(report, Examination(borrowed, prepared(borrowed, hints), progress), progress)
         except BadHint:
             raise
         except Uncallable as failure:
@@ -135,6 +124,8 @@ def _fill(report: Report, examination: Examination, progress: Callable[[str], ob
         finding for finding in findings if not (faulty and finding.cause in (CRASH, UNREAD, *NOTES.values()))
     ]
     report.clauses, report.kind, report.reading = outcomes, examination.reading.kind, phrases(examination)
+    for each in examination.evidence:
+        report.reading += [*each.phrases, *(f"not exercised: {what}" for what in each.not_exercised)]
     report.reference = REFERENCES.get(examination.body.kind if examination.body else report.kind or "", "torch.nn")
 
 
@@ -144,6 +135,8 @@ def _run(clause: Clause, subject: Subject, examination: Examination, findings: l
     examination.borrowed.reset()
     try:
         clause.function(subject, subject.case())
+    except NotRun as reason:
+        return "not run", str(reason)
     except REFUSALS as error:
         is_verdict = isinstance(error, AssertionError) and not place_of(error).file
         if clause.note:

@@ -8,8 +8,8 @@ from torch import nn
 from catalogue import FAULTS, REWRITES
 from tools.baselines import Baselines
 from transformer_spec import record, verify
-from transformer_spec.baseline import specimen
-from transformer_spec.baseline.sketch import sketch
+from transformer_spec.comparing import specimen
+from transformer_spec.comparing.sketch import sketch
 
 pytestmark = pytest.mark.filterwarnings("ignore:(Convention|By name)")
 

@@ -14,8 +14,8 @@ from data.modules import EXAMPLES, Fused
 from typer.testing import CliRunner
 
 from transformer_spec import cli, record
-from transformer_spec.baseline import store
 from transformer_spec.commands.isolation import Stopped
+from transformer_spec.comparing import store
 
 DATA = Path(__file__).parent / "data"
 FORMAT_1 = DATA / "format-1"  # of examples/refactor/before.py:Model(depth=1). Never record it again

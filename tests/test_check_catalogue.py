@@ -8,11 +8,11 @@ from catalogue import BASE, FAULTS, REWRITES, combine
 from catalogue.causes import CAUSE_OF
 from tools.pairs import faults_in
 from transformer_spec import check, impl
+from transformer_spec.calling.hints import Hints
 from transformer_spec.diagnosis.examination import Examination
-from transformer_spec.diagnosis.index import CAUSES
-from transformer_spec.discovery.borrow import borrow
-from transformer_spec.discovery.hints import Hints
+from transformer_spec.judging.causes import all_causes
 from transformer_spec.spec.subjects import build
+from transformer_spec.tracing.borrow import borrow
 
 INTRINSIC = {entry.name: entry for entry in FAULTS if entry.kind and entry.tag == "intrinsic"}
 CONVENTIONS = "mask-inverted output-left-batch-first key-and-value-inputs-swapped norm-first always-causal"
@@ -24,7 +24,7 @@ def passed(report):
 
 def test_every_intrinsic_fault_has_an_expected_cause():
     assert INTRINSIC.keys() == CAUSE_OF.keys()
-    assert set(CAUSE_OF.values()) <= CAUSES.keys()
+    assert set(CAUSE_OF.values()) <= all_causes().keys()
 
 
 @pytest.mark.parametrize("name", INTRINSIC)

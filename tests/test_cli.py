@@ -14,7 +14,7 @@ from transformer_spec import runner
 from transformer_spec.cli import app
 from transformer_spec.commands import checking
 from transformer_spec.commands.isolation import Stopped
-from transformer_spec.diagnosis.index import CAUSES
+from transformer_spec.judging.causes import all_causes
 
 MODELS = """
 from torch import nn
@@ -179,13 +179,13 @@ def test_a_page_that_cannot_be_written_leaves_the_text(hints):
 def test_explain_prints_a_clause_and_the_cause_that_shares_its_id():
     text = " ".join(invoke("explain", "attention.scale").stdout.split())
     clause = next(each for each in runner.clauses() if each.id == "attention.scale")
-    for part in clause.statement, clause.source, *(need.value for need in clause.needs), CAUSES[clause.id].fix:
+    for part in clause.statement, clause.source, *(need.value for need in clause.needs), all_causes()[clause.id].fix:
         assert part in text
 
 
 def test_explain_lists_every_id():
     listed = invoke("explain").stdout.split()
-    assert {*CAUSES, *(each.id for each in runner.clauses(everything=True))} <= set(listed)
+    assert {*all_causes(), *(each.id for each in runner.clauses(everything=True))} <= set(listed)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from page import samples
 from page.samples import conforming, deviating, hostile, unchecked
 
 import transformer_spec
-from transformer_spec.discovery.ops import Place
+from transformer_spec.core.causes import Place
 from transformer_spec.reports import terminal
 from transformer_spec.reports.heatmap import BLACK, BLUE, RED, WHITE, heat_maps
 from transformer_spec.reports.report import Report

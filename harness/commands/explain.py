@@ -6,10 +6,12 @@ from collections.abc import Iterable
 from rich.text import Text
 
 from .. import runner
+from ..core.causes import Cause
 from ..core.clause import Clause, Need
-from ..diagnosis.causes import Cause
-from ..diagnosis.index import CAUSES
+from ..judging.causes import all_causes
 from ..reports.terminal import hanging
+
+CAUSES = all_causes()
 
 
 def explain(id: str, width: int) -> Text:

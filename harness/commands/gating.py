@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from ..baseline.gate import recording, verification
-from ..baseline.result import Result, Unusable
+from ..comparing.gate import recording, verification
+from ..comparing.result import Result, Unusable
 from ..reports.data import Data
 from .build import build
 from .errors import TargetError, describe

@@ -3,9 +3,10 @@
 import inspect
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from enum import Enum
 from types import ModuleType
 from typing import Any, TypeVar
+
+from .needs import Need as Need
 
 ATTENTION = ("attention",)
 ENCODERS = ("encoder_layer", "encoder")
@@ -17,23 +18,8 @@ MODEL = ("model",)
 KINDS = (*BLOCKS, *POSITIONAL, *MODEL)
 
 
-class Need(Enum):
-    """What a clause asks of a subject. Each value finishes the sentence "Not run: it needs ..."."""
-
-    ROLES = "every weight's role"
-    TORCH = "a design that torch.nn can express"
-    BARE = "four square projections with no norm or residual around them"
-    MEMORY = "a second input to attend to"
-    PADDING = "a padding mask"
-    PAIRS = "a query-by-key mask"
-    CAUSAL = "a causal mask, built in or passed"
-    UNORDERED = "attention with no built-in mask or positions"
-    ANY_LENGTH = "inputs of any length"
-    WEIGHTS = "attention weights on request"
-    SINUSOID = "a sinusoidal table"
-    EACH_POSITION = "an output at every position"
-    FLOAT64 = "arithmetic that stays in float64"
-    CONTRACT = "a declared contract, such as a dropout rate or mask types"
+class NotRun(Exception):
+    """Raised by a clause that finds out only on the way that it does not apply. The message says why."""
 
 
 @dataclass(frozen=True)

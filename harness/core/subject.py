@@ -12,6 +12,8 @@ from .clause import Clause, Need
 from .compare import COARSE, EXACT, Result, assert_same, difference
 from .design import Design
 from .formula import Sinusoid, Weights
+from .measured import Measured
+from .usage import Usage
 from .weights import Slot
 
 
@@ -37,6 +39,9 @@ class Subject:
     sizes: Sizes = Sizes()
     device: torch.device = torch.device("cpu")
     exempt: tuple[Tensor, ...] = ()  # parameters that are not expected to learn: frozen, or in a spare head
+    measured: tuple[Measured, ...] = ()
+    mixtures: tuple[Callable[[Tensor], Tensor], ...] = ()  # each block of routed experts, on [batch, length, width]
+    usage: Usage = Usage()
 
     def __call__(self, case: Case) -> Tensor:
         return self.scored(self.call(case), case)
@@ -60,6 +65,11 @@ class Subject:
             Need.CAUSAL: self.causal or "self" in self.paired,
             Need.WEIGHTS: self.attention_weights is not None,
             Need.SINUSOID: self.table is not None,
+            Need.ROTARY: any(each.turns for each in self.measured),
+            Need.GROUPS: any(len(set(each.key_of)) < len(each.key_of) for each in self.measured),
+            Need.WINDOW: any(each.window for each in self.measured),
+            Need.EXPERTS: bool(self.mixtures),
+            **dict.fromkeys(self.usage.offers, True),
             Need.FLOAT64: self.tolerance == EXACT,
         }
         return [need for need in Need if need in clause.needs and not (need in self.offers or follows.get(need))]

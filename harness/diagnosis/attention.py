@@ -9,10 +9,10 @@ from torch import Tensor
 
 from ..core.compare import difference
 from ..core.formula import Attention, append, causal, causal_from_the_end
-from ..discovery.cuts import STATISTICS, WHOLE_NORMS, Cuts, Sublayer
-from ..discovery.ends import is_product
-from ..discovery.packing import Packing, packings
-from ..discovery.trace import WEIGHS, Node
+from ..parts.cuts import STATISTICS, WHOLE_NORMS, Cuts, Sublayer
+from ..parts.packing import Packing, packings
+from ..tracing.trace import WEIGHS, Node
+from ..wiring.ends import is_product
 from . import scores
 from .fit import Deviation, Fit, best, changed, solve, together, ways
 from .masking import INVERTED

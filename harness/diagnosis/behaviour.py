@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from ..core.case import Case
+from ..core.causes import Cause, Finding
 from ..core.compare import EXACT, difference
-from ..discovery.borrow import Borrowed
-from ..discovery.cuts import Cuts, Sublayer
-from ..discovery.ops import REFUSALS, RESHAPES, describe, in_place, place_of
-from ..discovery.projection import canonical
-from ..discovery.trace import Node, Trace, ancestors, replay
-from .causes import Cause, Finding
+from ..parts.cuts import Cuts, Sublayer
+from ..parts.projection import canonical
+from ..tracing.borrow import Borrowed
+from ..tracing.ops import REFUSALS, RESHAPES, describe, in_place, place_of
+from ..tracing.trace import Node, Trace, ancestors, replay
 from .connections import SCRAMBLED
 
 Call = Callable[[Case], Tensor]

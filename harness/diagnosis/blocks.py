@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from ..discovery.cuts import Cuts
-from ..discovery.trace import Node
+from ..core.causes import Cause, Finding
+from ..parts.cuts import Cuts
+from ..tracing.trace import Node
 from . import connections as causes
-from .causes import Cause, Finding
 from .stages import Explained, Mix, common_path
 
 WORDS = {"self": "self-attention", "cross": "cross-attention", "ff": "feed-forward"}

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import torch
 
+from ..calling.hints import submodules
+from ..core.causes import Cause, Finding
 from ..core.compare import COARSE
 from ..core.formula import causal
-from ..discovery.cuts import PRODUCTS, Cuts
-from ..discovery.hints import submodules
-from ..discovery.ops import leaves
+from ..parts.cuts import PRODUCTS, Cuts
+from ..tracing.ops import leaves
 from .attention import Heads, no_mask
-from .causes import Cause, Finding
 from .channels import Masks
 from .reading import Reading
 from .stages import Explained

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from ..calling.channel import ATTEND, BLOCKED, CODES, FULL, PADDING, PAIRS, Channel
+from ..calling.convention import NONE, Convention
 from ..core.case import SITES, Case, Sizes, blocked, draw_padding, draw_pairs
-from ..discovery.channel import ATTEND, BLOCKED, CODES, FULL, PADDING, PAIRS, Channel
-from ..discovery.convention import NONE, Convention
-from ..discovery.ops import REFUSALS
-from ..discovery.trace import Trace
-from .causes import Cause, Finding
+from ..core.causes import Cause, Finding
+from ..tracing.ops import REFUSALS
+from ..tracing.trace import Trace
 from .listener import (
     DEVIATES,
     DROPS_CAUSAL,

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from ..discovery.borrow import Borrowed
-from ..discovery.calls import find_calls, makes_up_ids, runs
-from ..discovery.convention import BATCH_FIRST, SEQUENCE_FIRST, Convention
-from ..discovery.hints import Hints
-from ..discovery.ops import REFUSALS
-from .causes import OTHER_DESIGN
+from ..calling.calls import find_calls, makes_up_ids, runs
+from ..calling.convention import BATCH_FIRST, SEQUENCE_FIRST, Convention
+from ..calling.hints import Hints
+from ..core.causes import OTHER_DESIGN
+from ..tracing.borrow import Borrowed
+from ..tracing.ops import REFUSALS
 from .reading import Reading
 from .stages import Explainer
 

@@ -1,6 +1,6 @@
 """The ways in which stages are wrongly connected."""
 
-from .causes import Cause
+from ..core.causes import Cause
 
 BLOCK = "Each block should be x = norm(x + f(x)), or x = x + f(norm(x))."
 IDLE = ("parameters.unused",)

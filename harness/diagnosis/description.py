@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from ..calling.convention import Filler
 from ..core.formula import FeedForward, Norm
-from ..discovery.convention import Filler
 from .examination import Examination
 from .feedforward import activation_name
 from .reading import Reading

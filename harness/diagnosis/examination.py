@@ -4,17 +4,20 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
+from ..calling.convention import UNBATCHED, Filler
+from ..calling.hints import BadHint, Hints, stated_pad_ids
 from ..core.case import Sizes
+from ..core.causes import FLOAT32, UNREADABLE, Cause, Finding
 from ..core.compare import EXACT
+from ..core.evidence import Evidence
 from ..core.subject import Subject
 from ..core.weights import members
-from ..discovery.borrow import Borrowed
-from ..discovery.convention import UNBATCHED, Filler
-from ..discovery.hints import BadHint, Hints, stated_pad_ids
-from ..discovery.trace import Trace
+from ..probes.precision import own_precision
+from ..tracing.borrow import Borrowed
+from ..tracing.trace import Trace
+from ..usage.examine import examine_usage
 from . import behaviour, parameters, surroundings
 from .causality import causality
-from .causes import FLOAT32, UNREADABLE, Cause, Finding
 from .channels import Masks
 from .choice import best_reading
 from .listener import Listener
@@ -42,6 +45,7 @@ class Examination:
     findings: list[Finding] = field(default_factory=list)
     body: Subject | None = None  # the attention, layer or stacks
     model: Subject | None = None
+    evidence: list[Evidence] = field(default_factory=list)
     encodings: list[Subject] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -69,6 +73,12 @@ class Examination:
         if any(None in stage.slots.values() for stage in reading.stages):
             self.findings.append(UNREADABLE.seen("a weight is computed from parameters, so torch.nn cannot hold it"))
         self.encodings = [subjects.encoding(each) for each in reading.encodings.values()]
+        usage, evidence = examine_usage(self.borrowed, convention, self.hints)
+        if whole := self.model or self.body:
+            whole.usage = usage
+        longest = 520 if reading.runs_at(Sizes(1, 520, 520)) else convention.sizes.length
+        self.evidence = [evidence, own_precision(self.borrowed, convention, self.body, longest)]
+        self.findings += [finding for each in self.evidence for finding in each.findings]
 
     @property
     def subjects(self) -> list[Subject]:

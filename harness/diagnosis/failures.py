@@ -3,12 +3,12 @@
 import itertools
 from collections.abc import Iterator, Mapping
 
+from ..calling.calls import runs
 from ..core.case import Sizes
+from ..core.causes import UNEXPLAINED, Cause, Finding
 from ..core.compare import difference
 from ..core.subject import Subject
-from ..discovery.calls import runs
 from . import behaviour
-from .causes import UNEXPLAINED, Cause, Finding
 from .examination import Examination
 from .parameters import TRANSIENT
 
@@ -102,3 +102,6 @@ def _smallest_failure(subject: Subject) -> str:
             shapes = " and ".join(str(list(x.shape)) for x in case.inputs.values())
             return f"The smallest failing input is random normal, of shape {shapes}, where it is off by {gap:.2g}."
     return ""
+
+
+ROWS_MIX, PADDING_COUNTS, INPUT_UNREAD = BY_CLAUSE.values()

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..core.causes import Cause
 from ..core.compare import difference
 from ..core.formula import FeedForward, unchanged
-from .causes import Cause
 from .fit import Deviation, Fit, best, solve, ways
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {

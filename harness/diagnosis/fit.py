@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
+from ..core.causes import Cause
 from ..core.compare import COARSE, EXACT
 from ..core.formula import Attention, FeedForward, Norm, Sinusoid
-from .causes import Cause
 
 Formula = TypeVar("Formula", Attention, FeedForward, Norm, Sinusoid)
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from ..core.case import SITES, Case, additive
 from ..core.compare import COARSE, difference
 from ..core.formula import Attention
-from ..discovery.cuts import Cuts, Sublayer
-from ..discovery.trace import Trace
+from ..parts.cuts import Cuts, Sublayer
+from ..tracing.trace import Trace
 from . import scores
 from .attention import Heads, shallow_fill, weak_fills
 from .fit import Deviation, changed, ways

@@ -3,7 +3,7 @@
 import torch
 
 from ..core.case import future
-from .causes import Cause
+from ..core.causes import Cause
 from .scores import built_in
 
 PLACEMENT = Cause(

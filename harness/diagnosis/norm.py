@@ -7,12 +7,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ..core.causes import Cause
 from ..core.compare import difference
 from ..core.formula import Norm, unchanged
-from ..discovery.cuts import Pointwise
-from ..discovery.projection import canonical
-from ..discovery.trace import replay
-from .causes import Cause
+from ..parts.cuts import Pointwise
+from ..parts.projection import canonical
+from ..tracing.trace import replay
 from .fit import Deviation, Fit, best, changed, solve, together, ways
 
 SHOULD = "It should be (x - mean) / sqrt(variance + eps) * gain + bias, over the features of each position."

@@ -5,11 +5,10 @@ from itertools import accumulate, pairwise
 
 from torch import nn
 
+from ..core.causes import Cause, Finding, Place
 from ..core.weights import members, unregistered
-from ..discovery.borrow import Borrowed
-from ..discovery.ops import Place
-from ..discovery.trace import Trace, ancestors
-from .causes import Cause, Finding
+from ..tracing.borrow import Borrowed
+from ..tracing.trace import Trace, ancestors
 from .stages import Explained, common_path
 
 UNREGISTERED = Cause(

@@ -6,11 +6,10 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from ..core.causes import NOTHING_KNOWN, UNEXPLAINED, UNREADABLE, Cause, Finding, Place
 from ..core.compare import COARSE, difference
 from ..core.formula import Sinusoid
-from ..discovery.ops import Place
-from ..discovery.trace import Trace, ancestors
-from .causes import NOTHING_KNOWN, UNEXPLAINED, UNREADABLE, Cause, Finding
+from ..tracing.trace import Trace, ancestors
 from .fit import Fit, best, confirmed
 from .tables import table_error, table_fits
 

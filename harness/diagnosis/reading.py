@@ -6,16 +6,16 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from ..calling.calls import runs
+from ..calling.convention import Convention
+from ..calling.hints import Hints
 from ..core.case import Case, Sizes
-from ..discovery.borrow import Borrowed
-from ..discovery.calls import runs
-from ..discovery.convention import Convention
-from ..discovery.cuts import Cuts, Sublayer
-from ..discovery.ends import Ends, Front, Point, exit_of, front_of, is_product, lookup
-from ..discovery.hints import Hints
-from ..discovery.trace import Trace, ancestors
+from ..core.causes import NOTHING_KNOWN, UNEXPLAINED, UNREADABLE, Cause, Finding
+from ..parts.cuts import Cuts, Sublayer
+from ..tracing.borrow import Borrowed
+from ..tracing.trace import Trace, ancestors
+from ..wiring.ends import Ends, Front, Point, exit_of, front_of, is_product, lookup
 from .behaviour import scrambled
-from .causes import NOTHING_KNOWN, UNEXPLAINED, UNREADABLE, Cause, Finding
 from .masking import INVERTED
 from .positions import NUMBERING, Positions
 from .stages import Explained, Explainer

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ..core.case import additive, future
+from ..core.causes import Cause
 from ..core.formula import causal, merge_heads, softmax, split_heads, unchanged
-from .causes import Cause
 
 FORMULA = "It should be softmax(Q K^T / sqrt(head width) + mask) V in each head."
 Split = Callable[[Tensor, int], Tensor]

@@ -7,16 +7,15 @@ from typing import Any
 
 from torch import Tensor
 
+from ..core.causes import OTHER_DESIGN, UNEXPLAINED, UNREADABLE, Cause, Finding, Place
 from ..core.formula import Attention, FeedForward, Norm
 from ..core.weights import Slot
-from ..discovery.cuts import STATISTICS, WHOLE_NORMS, Cut, Cuts, Pointwise, Sublayer
-from ..discovery.ops import Place
-from ..discovery.packing import Packing
-from ..discovery.projection import canonical, vector_slot
-from ..discovery.trace import WEIGHS, Node, replay
+from ..parts.cuts import STATISTICS, WHOLE_NORMS, Cut, Cuts, Pointwise, Sublayer
+from ..parts.packing import Packing
+from ..parts.projection import canonical, vector_slot
+from ..tracing.trace import WEIGHS, Node, replay
 from . import scores
 from .attention import AttentionSearch, extra_keys, no_mask, other_design, overflows, shallow_fill
-from .causes import OTHER_DESIGN, UNEXPLAINED, UNREADABLE, Cause, Finding
 from .feedforward import explain_activation, is_pointwise
 from .fit import Fit, confirmed
 from .masking import INVERTED
@@ -92,7 +91,7 @@ class Explained:
         return replace(self.cut.nodes[0].place, path=self.path)
 
     def finding(self, cause: Cause, detail: object = "", evidence: str = "") -> Finding:
-        finding = cause.seen(detail, evidence, [cause.line(self.cut.nodes, self.path)], self.name)
+        finding = cause.seen(detail, evidence, [line(cause, self.cut.nodes, self.path)], self.name)
         finding.picture = self.picture
         return finding
 
@@ -115,6 +114,13 @@ def mix_of(cuts: Cuts, stages: list[Explained], node: Node, value: Tensor | None
     if not (mix := cuts.mix(node, value)):
         return None
     return {term if isinstance(term, str) else stages[cuts.stages.index(term)]: by for term, by in mix.items()}
+
+
+def line(cause: Cause, nodes: list[Node], path: str) -> Place:
+    """The line of the operation that a cause is about, or else of the stage's first one."""
+    backwards = "last" in cause.at
+    ordered = sorted(nodes, key=lambda node: (node.op not in cause.at, -node.index if backwards else node.index))
+    return Place(path, ordered[0].place.file, ordered[0].place.line)
 
 
 def common_path(paths: list[str]) -> str:

@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from ..core.case import SIDES, SITES, Case, Sizes
+from ..core.causes import Finding
 from ..core.clause import Need
 from ..core.compare import COARSE, EXACT
 from ..core.design import Design
 from ..core.formula import Attention, Sinusoid
 from ..core.subject import Subject
-from ..discovery.ops import Widen
-from .causes import Finding
+from ..tracing.ops import Widen
 from .channels import Masks
 from .parameters import UNUSED, idle_parameters
 from .reading import Encoding, Reading

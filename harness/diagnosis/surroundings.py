@@ -4,12 +4,11 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from ..discovery.borrow import Borrowed
-from ..discovery.ends import is_product
-from ..discovery.hints import submodules
-from ..discovery.ops import Place
-from ..discovery.trace import Trace, ancestors
-from .causes import Cause, Finding
+from ..calling.hints import submodules
+from ..core.causes import Cause, Finding, Place
+from ..tracing.borrow import Borrowed
+from ..tracing.trace import Trace, ancestors
+from ..wiring.ends import is_product
 
 HEAD_AXIS = Cause(
     "head.softmax-axis",

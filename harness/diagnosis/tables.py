@@ -7,8 +7,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ..core.causes import Cause
 from ..core.formula import Sinusoid, unchanged
-from .causes import Cause
 from .fit import Deviation, Fit, changed, solve, together, ways
 
 FORMULA = "It should be PE(p, 2i) = sin(p / 10000^(2i / width)) and PE(p, 2i + 1) = cos(p / 10000^(2i / width))."

@@ -6,16 +6,16 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from ..calling.hints import submodules
 from ..core.case import Case
+from ..core.causes import Cause, Finding
 from ..core.compare import EXACT, difference
-from ..discovery.borrow import Borrowed
-from ..discovery.cuts import Cuts, Sublayer
-from ..discovery.ends import is_product
-from ..discovery.hints import submodules
-from ..discovery.ops import mapped
-from ..discovery.trace import Node, Trace, ancestors, replay
+from ..parts.cuts import Cuts, Sublayer
+from ..tracing.borrow import Borrowed
+from ..tracing.ops import mapped
+from ..tracing.trace import Node, Trace, ancestors, replay
+from ..wiring.ends import is_product
 from .behaviour import Call, draws
-from .causes import Cause, Finding
 
 DRAWS = 200
 LEFT_OFF = Cause(

@@ -3,14 +3,14 @@
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
+from ..core.causes import NOTHING_KNOWN, UNEXPLAINED, UNREADABLE, Cause, Finding
 from ..core.design import Design, Stage, wire
 from ..core.formula import Attention, Form
-from ..discovery.cuts import Cuts
-from ..discovery.projection import canonical
-from ..discovery.trace import ancestors
+from ..parts.cuts import Cuts
+from ..parts.projection import canonical
+from ..tracing.trace import ancestors
 from . import connections as causes
 from .blocks import WORDS, Walk, spelt
-from .causes import NOTHING_KNOWN, UNEXPLAINED, UNREADABLE, Cause, Finding
 from .stages import Explained, Mix, mix_of
 
 STANDARD = {"encoder": ["self", "ff"], "decoder": ["self", "cross", "ff"]}

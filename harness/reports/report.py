@@ -3,8 +3,7 @@
 import linecache
 from dataclasses import asdict, dataclass, field
 
-from ..diagnosis.causes import Finding
-from ..discovery.ops import Place
+from ..core.causes import Finding, Place
 from . import page, terminal
 from .data import ACCEPTED, VERSION, Data
 

@@ -2,8 +2,7 @@
 
 import torch
 
-from transformer_spec.diagnosis.causes import FLOAT32, UNCALLABLE, Cause
-from transformer_spec.discovery.ops import Place
+from transformer_spec.core.causes import FLOAT32, UNCALLABLE, Cause, Place
 from transformer_spec.reports.report import Outcome, Report
 
 SCALE = Cause(

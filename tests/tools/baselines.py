@@ -16,8 +16,8 @@ import torch
 
 from catalogue import BASE, FAULTS, REWRITES
 from transformer_spec import impl
-from transformer_spec.baseline.gate import recording, verification
-from transformer_spec.baseline.result import Unusable
+from transformer_spec.comparing.gate import recording, verification
+from transformer_spec.comparing.result import Unusable
 
 
 def build(entry, kind):

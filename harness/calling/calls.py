@@ -1,0 +1,120 @@
+"""Find the calls that make the fullest use of a module."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..tracing.borrow import Borrowed, calm
+from ..tracing.ops import REFUSALS, Widen
+from ..tracing.trace import Trace, ancestors
+from ..wiring.ends import compared_ids, lookup
+from .convention import Convention, Filler
+from .hints import Hints, stated_pad_ids
+from .search import SIDE_INPUT, Search
+
+
+class Uncallable(Exception):
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
+
+
+def find_calls(borrowed: Borrowed, hints: Hints) -> Iterator[list[Convention]]:
+    """Of the calls that run, those that use the most parameters and inputs; then, if asked, stranger ones."""
+
+    def run(convention: Convention) -> Tensor:
+        borrowed.reset()
+        return convention(convention.case())
+
+    search = Search(borrowed.module, hints, run)
+    stated = stated_pad_ids(borrowed.module, hints)
+    found: list[Convention] = []
+    best, any_found = (0, -1, 0, 0), False
+    for running, is_late in search.rounds():
+        ranked: dict[tuple[int, int, int, int], list[Convention]] = {}
+        for convention in running:
+            with contextlib.suppress(*REFUSALS):
+                trace = Trace(borrowed, convention, convention.case())
+                # A call that takes one batch size only has probably taken a fixed length for it.
+                other = replace(convention, sizes=replace(convention.sizes, batch=convention.sizes.batch + 1))
+                if rank := _rank(convention, trace):
+                    ranked.setdefault((runs(run, other), *rank), []).append(_with_vocabulary(convention, trace, stated))
+        top = max(ranked, default=best)
+        if top[:2] > best[:2]:
+            found, best = ranked[top], top
+        elif top > best and ranked[top][0].tokens:  # ids that were made up may be a second input, or only positions
+            found, best = ranked[top] + found, top
+        # Idle parameters, too, may be waiting for a second input of another width or of equal length.
+        any_batch, used, streams, _ = best
+        if any_batch and (is_late or streams > 1 or (used == len(borrowed.parameters) and not makes_up_ids(found[0]))):
+            yield found
+            found, best, any_found = [], (0, -1, 0, 0), True
+    if found:
+        yield found
+    elif not any_found:
+        raise Uncallable(search.furthest[1])
+
+
+def makes_up_ids(convention: Convention) -> bool:
+    fillers = [each for each in convention.arguments.values() if isinstance(each, Filler)]
+    return bool(convention.tokens) and any(isinstance(each.make(convention.case()), Tensor) for each in fillers)
+
+
+def _with_vocabulary(convention: Convention, trace: Trace, stated: list[int]) -> Convention:
+    lookups = {stream: node for stream in convention.tokens if (node := lookup(trace, stream))}
+    sizes = {stream: len(next(p for p in node.parents if p.weighty).value) for stream, node in lookups.items()}
+    special = [each for stream in lookups for each in compared_ids(trace, stream)] + stated
+    return replace(convention, widths={**convention.widths, **sizes}, special=tuple(dict.fromkeys(special)))
+
+
+def _rank(convention: Convention, trace: Trace) -> tuple[int, int, int] | None:
+    """None for a call that puts an input where the module may do without one, and to no effect."""
+    idle = [name for name, stream in convention.streams.items() if stream not in trace.output.streams]
+    if len(convention.widths) > 1 and any(SIDE_INPUT.search(name) or not convention.is_required(name) for name in idle):
+        return None
+    used = {id(node.parameter) for node in ancestors([trace.output]) if node.parameter is not None}
+    return len(used), len(trace.output.streams), len(convention.streams)
+
+
+def materialised(module: nn.Module, hints: Hints) -> nn.Module:
+    """The module, or a copy where it cannot be borrowed: one that can take gradients, or has had its first call."""
+    if any(not nn.parameter.is_lazy(each) and each.is_inference() for each in module.parameters()):
+        with torch.inference_mode(False):
+            return copy.deepcopy(module)
+
+    def lazy(candidate: nn.Module) -> int:
+        return sum(map(nn.parameter.is_lazy, candidate.parameters()))
+
+    if not lazy(module):
+        return module
+    copies: list[nn.Module] = []
+
+    def fresh(*args: Any, **kwargs: Any) -> Any:
+        candidate = copy.deepcopy(module).double().eval()
+        result = hints.call(candidate, *args, **kwargs) if hints.call else candidate(*args, **kwargs)
+        copies.append(candidate)
+        return result
+
+    with calm():
+        search = Search(module, hints, lambda convention: convention(convention.case()))
+        search.function = fresh
+        running = next((running for running, _ in search.rounds() if running), None)
+        if running is None:
+            raise Uncallable(search.furthest[1])
+        copies.clear()
+        for convention in sorted(running, key=lambda convention: -len(convention.streams)):
+            runs(convention, convention.case())
+    return min(copies, key=lazy)
+
+
+def runs(call: Callable[..., Any], *args: Any) -> bool:
+    try:
+        with Widen(), torch.no_grad():
+            call(*args)
+    except REFUSALS:
+        return False
+    return True

@@ -1,0 +1,146 @@
+"""A convention is how a module wants to be called. It turns a case into arguments, and the result into an output."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..core.case import Case, Sizes
+from ..core.subject import draw_tokens
+from ..tracing.ops import invoke_users_code, leaves
+from .channel import Channel
+
+BATCH_FIRST, SEQUENCE_FIRST, UNBATCHED = "batch first", "sequence first", "unbatched"
+
+
+@dataclass(frozen=True, eq=False)
+class Filler:
+    """An argument that is neither an input nor a mask."""
+
+    make: Callable[[Case], Any]
+    size_bound: bool = False  # a tensor from the user's example fits the example's sizes only
+
+    @classmethod
+    def of(cls, value: Any) -> "Filler":
+        return cls(lambda case: value, any(True for _ in leaves(value)))
+
+
+NONE = Filler.of(None)
+Source = str | Channel | Filler  # a string names a stream
+
+
+@dataclass(frozen=True, eq=False)
+class Convention:
+    function: Callable[..., Any]
+    parameters: Mapping[str, inspect.Parameter]
+    arguments: Mapping[str, Source]
+    widths: Mapping[str, int]  # per stream; for token ids, how many there are
+    tokens: tuple[str, ...] = ()  # the streams that are token ids
+    layout: str = BATCH_FIRST
+    sizes: Sizes = Sizes()
+    pad_ids: Mapping[str, int] = field(default_factory=dict)
+    special: tuple[int, ...] = ()  # ids that the module looks out for, and that are therefore no words
+
+    @property
+    def streams(self) -> dict[str, str]:
+        return {name: source for name, source in self.arguments.items() if isinstance(source, str)}
+
+    @property
+    def channels(self) -> dict[str, Channel]:
+        return {name: source for name, source in self.arguments.items() if isinstance(source, Channel)}
+
+    def is_required(self, name: str) -> bool:
+        return self.parameters[name].default is inspect.Parameter.empty
+
+    def given(self, arguments: Mapping[str, Source]) -> "Convention":
+        return replace(self, arguments={**self.arguments, **arguments})
+
+    def renamed(self, streams: Mapping[str, str]) -> "Convention":
+        """With streams exchanged, or merged into one."""
+        arguments = {name: streams.get(stream, stream) for name, stream in self.streams.items()}
+        widths = {streams.get(stream, stream): width for stream, width in self.widths.items()}
+        channels = {name: replace(each, site="self") for name, each in self.channels.items() if "memory" not in widths}
+        return replace(self.given({**arguments, **channels}), widths=dict(sorted(widths.items(), key=_x_first)))
+
+    def case(self, seed: int = 0, sizes: Sizes | None = None) -> Case:
+        sizes, generator = sizes or self.sizes, torch.Generator().manual_seed(seed)
+
+        def draw(stream: str, width: int) -> Tensor:
+            if stream in self.tokens:
+                return draw_tokens(sizes.batch, sizes.of(stream), width, self.special, generator)
+            return torch.randn(sizes.batch, sizes.of(stream), width, generator=generator, dtype=torch.float64)
+
+        return Case({stream: draw(stream, width) for stream, width in self.widths.items()}, seed=seed)
+
+    def __call__(self, case: Case) -> Tensor:
+        if self.layout == UNBATCHED and len(case.x) > 1:
+            return torch.cat([self(case.rows([row])) for row in range(len(case.x))])
+        return self._arranged(self._invoke(case), case.sizes)
+
+    def _invoke(self, case: Case) -> Any:
+        inputs = {stream: self._with_pad_id(stream, case) for stream in case.inputs}
+        originals = {id(tensor): tensor for tensor in inputs.values()}
+        copies = {key: self._laid_out(x).clone(memory_format=torch.contiguous_format) for key, x in originals.items()}
+        values: dict[str, Any] = {}
+        for name, source in self.arguments.items():
+            if isinstance(source, str):
+                values[name] = copies[id(inputs[source])]
+            elif isinstance(source, Filler):
+                values[name] = source.make(case)
+            else:
+                values[name] = source(case) if source.is_needed(case) or self.is_required(name) else None
+        args = []
+        for name, parameter in self.parameters.items():
+            if name not in values or parameter.kind is parameter.KEYWORD_ONLY:
+                break
+            args.append(values.pop(name))
+        result = invoke_users_code(self.function, *args, **values)
+        if not torch.is_grad_enabled():  # a write to an input shows only here, so that it spoils no other clause
+            for key, copy in copies.items():
+                if copy._version:
+                    self._laid_out(originals[key]).copy_(copy)
+        return result
+
+    def _with_pad_id(self, stream: str, case: Case) -> Tensor:
+        tensor, pad_id = case.inputs[stream], self.pad_ids.get(stream)
+        return (
+            tensor if pad_id is None or stream not in case.padding else tensor.masked_fill(case.padding[stream], pad_id)
+        )
+
+    def _laid_out(self, tensor: Tensor) -> Tensor:
+        if self.layout == UNBATCHED:
+            return tensor[0]
+        return tensor.transpose(0, 1) if self.layout == SEQUENCE_FIRST else tensor
+
+    def _arranged(self, result: Any, sizes: Sizes) -> Tensor:
+        """The main output, batch first. A loss, attention weights or a cache may come with it."""
+        result = torch.from_numpy(result) if isinstance(result, np.ndarray) else result
+        tensors = [tensor for tensor in leaves(result) if tensor.is_floating_point() and tensor.ndim]
+        if not tensors:
+            raise TypeError(f"it returns {type(result).__name__}, which holds no float tensor")
+        batch, length = sizes.batch, sizes.length
+        output: Tensor = min(tensors, key=lambda x: x.ndim > 3 or x.shape[-1] in (length, sizes.memory_length))
+        flipped = self.layout == SEQUENCE_FIRST
+        if not self.arguments:  # a whole table
+            return output.reshape(1, -1, output.shape[-1])[:, :length]
+        if output.ndim == 1:
+            return output.view(batch, -1)
+        if output.ndim == 2 and len(output) == batch * length != batch:
+            output = output.unflatten(0, (length, batch) if flipped else (batch, length))
+        elif output.ndim == 2 and len(output) == length != batch:
+            return output[None]
+        if output.ndim > 3:  # as when a mask of the wrong rank is broadcast
+            raise ValueError(f"its output has shape {list(output.shape)}, expected at most three axes")
+        if output.ndim == 2:
+            return output
+        if output.shape[:2] in ((length, batch), (length, 1)) and (flipped or length != batch):
+            return output.transpose(0, 1)
+        return output.mT if output.shape[1] not in (1, length) and output.shape[2] == length else output
+
+
+def _x_first(item: tuple[str, int]) -> int:
+    return ("x", "memory", "value").index(item[0])

@@ -1,0 +1,50 @@
+"""How much a module drops in training, as one number that does not depend on how the dropout is written."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..calling.hints import submodules
+from ..diagnosis.behaviour import RANDOM
+from ..tracing.borrow import Borrowed
+from ..tracing.ops import DROPOUTS, REFUSALS, Widen, name_of
+from ..tracing.trace import PACKED_ATTENTION
+
+
+class Tally(Widen):
+    dropped = 0.0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.dropped += _dropped(name_of(func), args, kwargs or {})
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+def _dropped(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> float:
+    if op in DROPOUTS:
+        given = dict(zip(("input", "p", "training"), args, strict=False)) | kwargs
+        return float(given["p"] * given["input"].numel() * given.get("training", given.get("train", True)))
+    if op == "scaled_dot_product_attention":
+        given = dict(zip(("query", "key", "value", "attn_mask", "dropout_p"), args, strict=False)) | kwargs
+        return float(given.get("dropout_p", 0) * given["query"].shape[:-1].numel() * given["key"].shape[-2])
+    if op == "multi_head_attention_forward":
+        given = PACKED_ATTENTION.bind(*args, **kwargs).arguments
+        weights = given["query"].shape[:-1].numel() * given["num_heads"] * len(given["key"])
+        return float(given["dropout_p"] * weights * given.get("training", True))
+    return math.nan if op in RANDOM else 0.0
+
+
+def expected_drops(borrowed: Borrowed, call: Callable[[], object]) -> float | None:
+    """The number of entries that one call drops on average. None if it draws its own random numbers, or fails."""
+    borrowed.reset()
+    for module in submodules(borrowed.module):
+        module.train()
+    try:
+        with torch.no_grad(), Tally() as tally:
+            call()
+    except REFUSALS:
+        return None
+    finally:
+        borrowed.reset()
+    return None if math.isnan(tally.dropped) else float(tally.dropped)

@@ -1,0 +1,108 @@
+"""A cause is one way of going wrong. A finding is a cause, seen in a module, with its evidence."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+GAP = re.compile(r"\{([^{}]*)\}")
+
+
+@dataclass(frozen=True)
+class Place:
+    path: str = ""  # of the submodule
+    file: str | None = None
+    line: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Cause:
+    id: str
+    does: str  # the words in {braces} give way to the detail that was found
+    should: str
+    fix: str
+    severity: str = "fault"  # or "variant", or "note"
+    ways: Mapping[str, Sequence[Mapping[str, Any]]] = field(default_factory=dict)  # detail: changes to the formula
+    at: tuple[str, ...] = ()  # the operations whose line to show
+    explains: tuple[str, ...] = ()  # causes that are only consequences of this one
+    blocks: bool = False  # whether it leaves the module unchecked
+
+    @property
+    def in_general(self) -> str:
+        return GAP.sub(r"\1", self.does)
+
+    def seen(self, detail: object = "", evidence: str = "", places: Iterable[Place] = (), stage: str = "") -> "Finding":
+        summary = GAP.sub(lambda gap: str(detail) or gap[1], self.does)
+        return Finding(self, self.severity, summary, evidence, list(places), [stage] if stage else [])
+
+
+@dataclass
+class Finding:
+    cause: Cause
+    severity: str
+    summary: str
+    evidence: str
+    places: list[Place]
+    stages: list[str]
+    consequences: list[str] = field(default_factory=list)
+    picture: tuple[Tensor, Tensor] | None = None  # expected and actual, [position, feature]
+
+    @property
+    def id(self) -> str:
+        return self.cause.id
+
+
+def one_per_cause(findings: Iterable[Finding]) -> list[Finding]:
+    """The same cause in six layers is one finding, and what merely follows from a cause is folded under it."""
+    merged: dict[str, Finding] = {}
+    for finding in findings:
+        first = merged.setdefault(finding.id, finding)
+        first.places = list(dict.fromkeys([*first.places, *finding.places]))
+        first.stages = list(dict.fromkeys([*first.stages, *finding.stages]))
+    for finding in list(merged.values()):
+        for id in finding.cause.explains:
+            if finding.id in merged and id in merged:
+                finding.consequences += [merged[id].summary, *merged.pop(id).consequences]
+    return sorted(merged.values(), key=lambda finding: ("fault", "variant", "note").index(finding.severity))
+
+
+UNEXPLAINED = Cause(
+    "unexplained",
+    "{}, and no known deviation explains it.",
+    "It should follow the formula that `transformer-spec explain` prints for the failing clauses.",
+    "Compare that stage with the formula on the smallest failing input.",
+)
+UNREADABLE = Cause(
+    "unchecked.unreadable",
+    "It could not be read as a Transformer: {}.",
+    "Attention, a layer, a stack, a positional encoding or a whole model from token ids can be checked.",
+    "Check its parts one by one, or pass `call=` in Python to reach the part that you mean.",
+    "note",
+    blocks=True,
+)
+NOTHING_KNOWN = "it holds no attention with projections, and adds no positions"
+UNCALLABLE = Cause(
+    "unchecked.uncallable",
+    "No way to call it was found. The likeliest call failed with {}",
+    "It should accept [batch, length, width] vectors or [batch, length] token ids.",
+    "In Python, pass one valid call as `example=(args, kwargs)`, or wrap it with `call=lambda module, x: ...`.",
+    "note",
+    blocks=True,
+)
+OTHER_DESIGN = Cause(
+    "unchecked.other-design",
+    "It uses {}, which torch.nn has no counterpart for, so that stage was not compared.",
+    "This is a design and not a fault.",
+    "Nothing to change. `record` and `verify` can still guard it through a refactor.",
+    "note",
+    blocks=True,
+)
+FLOAT32 = Cause(
+    "precision.float32",
+    "A constant is rounded to float32, so results agree to {} rather than to 1e-10.",
+    "This is harmless.",
+    "Nothing to change.",
+    "note",
+)

@@ -1,0 +1,154 @@
+"""What the interception of torch functions needs: their names, their tensors, and the line that called them."""
+
+import functools
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ..core.causes import Place
+
+ALIASES = {
+    "add": ("radd", "iadd"),
+    "sub": ("rsub", "isub", "subtract"),
+    "mul": ("rmul", "imul", "multiply"),
+    "div": ("truediv", "rtruediv", "itruediv", "rdiv", "idiv", "divide", "true_divide"),
+    "norm": ("linalg_norm", "linalg_vector_norm"),
+    "matmul": ("mm", "bmm", "linalg_matmul"),
+}
+NAMES = {alias: name for name, aliases in ALIASES.items() for alias in aliases}
+CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "cpu", "cuda"}
+DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_dropout"}
+RESHAPES = {"view", "reshape", "flatten", "unflatten", "view_as", "reshape_as"}
+MOVES = {"transpose", "permute", "movedim", "swapaxes", "squeeze", "unsqueeze", "contiguous", "clone", "T", "mT", "t"}
+KEEPS_VALUES = CASTS | DROPOUTS | RESHAPES | MOVES
+REFUSALS = (Exception, SystemExit)  # what the user's code may raise without ending the check
+NARROW = (torch.float32, torch.float16, torch.bfloat16)
+# Frames that never hold the user's mistake.
+FOLDERS = "core", "tracing", "calling", "parts", "wiring", "probes", "usage", "comparing", "diagnosis"
+HARNESS = tuple(f"{Path(__file__).parents[1] / name}{os.sep}" for name in FOLDERS)
+PLUMBING = (f"{Path(torch.__file__).parent}{os.sep}", *HARNESS)
+
+
+@functools.lru_cache(4096)
+def name_of(function: Callable[..., Any]) -> str:
+    """One name for an operation, whether it is spelt as a function, a method, an operator or in place."""
+    name = getattr(function, "__name__", "")
+    if name == "__get__":
+        name = getattr(getattr(function, "__self__", None), "__name__", "")
+    name = name.strip("_")
+    return NAMES.get(name, name)
+
+
+def in_place(function: Callable[..., Any]) -> bool:
+    name = getattr(function, "__name__", "")
+    return name in ("__setitem__", "__iadd__", "__imul__") or (name.endswith("_") and not name.endswith("__"))
+
+
+def mapped(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+    """Nested arguments, with `change` applied to each instance of `kind`."""
+    if isinstance(value, kind):
+        return change(value)
+    if type(value) in (list, tuple):
+        return type(value)([mapped(item, kind, change) for item in value])
+    if type(value) is dict:
+        return {key: mapped(item, kind, change) for key, item in value.items()}
+    return value
+
+
+def leaves(value: Any, kind: type = Tensor) -> Iterator[Any]:
+    if isinstance(value, kind):
+        yield value
+    elif isinstance(value, list | tuple | Mapping):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from leaves(item, kind)
+    elif kind is Tensor and hasattr(value, "__dataclass_fields__"):
+        yield from leaves(vars(value))
+
+
+@functools.cache
+def _is_users(file: str) -> bool:
+    return not (file.startswith(PLUMBING) or "einops" in Path(file).parts)
+
+
+def here(paths: Mapping[int, str]) -> Place:
+    """The innermost submodule on the call stack, and the innermost line of the user's code inside the module's call."""
+    path, source = None, None
+    frame: FrameType | None = sys._getframe(1)
+    while frame and (path is None or source is None) and frame.f_code.co_name != "invoke_users_code":
+        code = frame.f_code
+        if source is None and _is_users(code.co_filename):
+            source = code.co_filename, frame.f_lineno
+        if path is None and code.co_argcount:
+            path = paths.get(id(frame.f_locals.get(code.co_varnames[0])))
+        frame = frame.f_back
+    return Place(path or "", *source) if frame and source else Place(path or "")
+
+
+def invoke_users_code(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Marks where the harness ends on the call stack."""
+    return function(*args, **kwargs)
+
+
+def place_of(error: BaseException) -> Place:
+    """The innermost line of the user's code that the error passed through."""
+    frames = traceback.extract_tb(error.__traceback__)
+    start = next((i for i, frame in enumerate(frames) if frame.name == "invoke_users_code"), len(frames))
+    users = [
+        frame for frame in frames[start:] if _is_users(frame.filename) and not frame.filename.startswith("<frozen")
+    ]
+    return Place("", users[-1].filename, users[-1].lineno) if users else Place()
+
+
+def describe(error: BaseException) -> str:
+    place, text = place_of(error), " ".join(str(error).split())
+    where = f" at {place.file}:{place.line}" if place.file else ""
+    return f"{type(error).__name__}{where}: {text[:300]}".rstrip(": ")
+
+
+class Widen(TorchFunctionMode):
+    """Keeps a pass in float64 on the CPU, whatever casts the code asks for, so that rounding hides no fault."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return in_float64(func, args, kwargs or {})
+
+
+def in_float64(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    name = name_of(func)
+    if name in ("float", "half", "bfloat16"):
+        return args[0].double()
+    if name == "cuda":
+        return args[0]
+    if name in ("to", "type"):
+        args = tuple(map(_wider, args))
+    if kwargs:
+        kwargs = kwargs | {key: _wider(kwargs[key]) for key in ("dtype", "device") if key in kwargs}
+    if any(map(_is_narrow, (*args, *kwargs.values()))):
+        kept = 1 if in_place(func) or func.__name__ in ("__get__", "__set__") else 0
+        rest, kwargs = mapped((args[kept:], kwargs), Tensor, lambda x: x.double() if x.dtype in NARROW else x)
+        args = (*args[:kept], *mapped(rest, torch.dtype, _wider))
+    return func(*args, **kwargs)
+
+
+def _is_narrow(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return value.dtype in NARROW
+    return (
+        any(map(_is_narrow, value)) if type(value) in (list, tuple) else type(value) is torch.dtype and value in NARROW
+    )
+
+
+def _wider(argument: Any) -> Any:
+    if isinstance(argument, torch.dtype):
+        return torch.float64 if argument in NARROW else argument
+    if argument is torch.FloatTensor:
+        return torch.DoubleTensor
+    is_device = isinstance(argument, torch.device) or (isinstance(argument, str) and "Tensor" not in argument)
+    return "cpu" if is_device else argument
