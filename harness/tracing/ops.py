@@ -5,6 +5,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -31,6 +32,8 @@ MOVES = {"transpose", "permute", "movedim", "swapaxes", "squeeze", "unsqueeze", 
 KEEPS_VALUES = CASTS | DROPOUTS | RESHAPES | MOVES
 REFUSALS = (Exception, SystemExit)  # what the user's code may raise without ending the check
 NARROW = (torch.float32, torch.float16, torch.bfloat16)
+# What `rms_norm` takes for eps=None in the dtype that the borrowed module came in. None leaves it to torch.
+DEFAULT_EPS: ContextVar[float | None] = ContextVar("default_eps", default=None)
 # Frames that never hold the user's mistake.
 FOLDERS = "core", "tracing", "calling", "parts", "wiring", "probes", "usage", "comparing", "diagnosis"
 HARNESS = tuple(f"{Path(__file__).parents[1] / name}{os.sep}" for name in FOLDERS)
@@ -126,6 +129,8 @@ def in_float64(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return args[0].double()
     if name == "cuda":
         return args[0]
+    if name == "rms_norm" and (*args[3:], kwargs.get("eps"))[0] is None:
+        args, kwargs = args[:3], kwargs | {"eps": DEFAULT_EPS.get()}
     if name in ("to", "type"):
         args = tuple(map(_wider, args))
     if kwargs:
