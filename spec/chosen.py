@@ -59,3 +59,8 @@ def quiet(subject, case):
 def many_draws(subject, seed):
     """One short example in 4,000 rows, so that one call in training mode samples its output 4,000 times."""
     return subject.case(seed, Sizes(1, 2, 3)).unmasked().rows([0] * 4000)
+
+
+def added(subject, case):
+    """What a positional encoding adds: its output for an input of zeros."""
+    return subject(case.with_inputs(x=torch.zeros_like(case.x))).cpu()

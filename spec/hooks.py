@@ -1,4 +1,11 @@
-"""How pytest runs a clause on `impl`: once per kind and attention path, with Hypothesis drawing sizes and values."""
+"""How pytest runs a clause: on each subject that suits it, in each of the examples.
+
+The subjects are the tutorial's, and any that the clause's file names in a dictionary of its own:
+
+    SUBJECTS = {"llama": build_llama}  # build_llama(shape, sizes, seed) returns a Subject
+
+A subject suits a clause if it is of one of its kinds and meets its needs.
+"""
 
 import functools
 import gc
@@ -6,44 +13,15 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
 from transformer_spec import impl as tutorial
-from transformer_spec.core.case import SIDES, Sizes
-from transformer_spec.spec.subjects import PATHS, Shape, build
+from transformer_spec.core.clause import NotRun
+from transformer_spec.spec.examples import EXAMPLES, USUAL
+from transformer_spec.spec.subjects import SUBJECTS
 
 __all__ = ["impl", "pytest_collection_finish", "pytest_generate_tests", "pytest_pyfunc_call"]
 
-settings.register_profile(
-    "spec", max_examples=8, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
-)
-settings.load_profile("spec")
-
-
-# Below width 4 a norm all but forgets its input, and nothing can be told apart.
-shapes = st.builds(Shape, st.integers(1, 4), st.integers(1, 7), st.integers(6, 20), st.integers(1, 3)).filter(
-    lambda shape: shape.width >= 4
-)
-sizes = st.builds(Sizes, st.integers(1, 4), st.integers(1, 6), st.integers(1, 7))
-sides = st.lists(st.sampled_from(SIDES), min_size=1, max_size=3).map(tuple)
-
-example = functools.cache(build)
-idle = {}  # by the arguments of `build`: a subject, its tensors, and their first values
-
-
-@contextmanager
-def lent(*arguments, **options):
-    """Building takes longer than most clauses do, so a subject that passed with its weights intact serves again."""
-    key = *arguments, *options.items()
-    if key not in idle:
-        subject = build(*arguments, **options)
-        tensors = [*subject.module.parameters(), *subject.module.buffers()]
-        idle[key] = subject, tensors, [tensor.detach().clone() for tensor in tensors]
-    subject, tensors, first = entry = idle.pop(key)
-    yield subject
-    if all(now.dtype == then.dtype and now.equal(then) for now, then in zip(tensors, first, strict=True)):
-        idle[key] = entry
+idle = {}  # by builder and example: a subject, its tensors, and their first values
 
 
 @pytest.fixture(scope="session")
@@ -58,13 +36,8 @@ def pytest_collection_finish():
 def pytest_generate_tests(metafunc):
     clause = getattr(metafunc.function, "clause", None)
     if clause and clause.kinds:
-        kinds = (*clause.kinds, "translator") if "model" in clause.kinds else clause.kinds
-        runs = {
-            kind + path: ((kind, options), None)
-            for kind in kinds
-            for path, options in PATHS.items()
-            if not (options and kind == "positional") and not example(kind).lacks(clause)
-        }
+        builders = SUBJECTS | getattr(metafunc.module, "SUBJECTS", {})
+        runs = {name: (builder, None) for name, builder in builders.items() if suits(sample(builder), clause)}
         metafunc.parametrize("subject, case", runs.values(), ids=runs)
 
 
@@ -73,15 +46,40 @@ def pytest_pyfunc_call(pyfuncitem):
     clause = getattr(pyfuncitem.function, "clause", None)
     if not (clause and clause.kinds):
         return None
-    kind, options = pyfuncitem.funcargs["subject"]
-    device = pyfuncitem.config.getoption("device", "cpu")
-
-    def run(shape, sizes, sides, seed):
-        with lent(kind, shape, sizes, seed, device=device, **options) as subject:
-            subject = replace(subject, sides=tuple(side for side in sides if side in subject.sides) or subject.sides)
-            clause.function(subject, subject.case(seed))
-
-    run(getattr(clause.function, "shape", Shape()), Sizes(), SIDES, 0)
-    if not clause.slow:
-        given(shapes, sizes, sides, st.integers(0, 2**20))(run)()
+    builder, device = pyfuncitem.funcargs["subject"], pyfuncitem.config.getoption("device", "cpu")
+    examples, excuses = [USUAL] if clause.slow else EXAMPLES, []
+    for example in examples:
+        try:
+            with lent(builder, example, device) as subject:
+                clause.function(subject, subject.case(example.seed))
+        except NotRun as excuse:
+            excuses.append(excuse)
+        except Exception as error:
+            error.add_note(str(example))
+            raise
+    if len(excuses) == len(examples):
+        pytest.skip(f"not run: {excuses[0]}")
     return True
+
+
+@functools.cache
+def sample(builder):
+    return USUAL.subject(builder)
+
+
+def suits(subject, clause):
+    return subject.kind in clause.kinds and not subject.lacks(clause)
+
+
+@contextmanager
+def lent(builder, example, device):
+    """Building takes longer than most clauses do, so a subject that passed with its weights intact serves again."""
+    key = builder, example
+    if key not in idle:
+        subject = example.subject(builder, device)
+        tensors = [*subject.module.parameters(), *subject.module.buffers()]
+        idle[key] = subject, tensors, [tensor.detach().clone() for tensor in tensors]
+    subject, tensors, first = entry = idle.pop(key)
+    yield replace(subject)
+    if all(now.dtype == then.dtype and now.equal(then) for now, then in zip(tensors, first, strict=True)):
+        idle[key] = entry

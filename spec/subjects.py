@@ -1,13 +1,14 @@
 """`impl` as a subject, through an explicit map from its attribute names to roles."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import nn
 
 from transformer_spec import impl
 from transformer_spec.core.case import Sizes
-from transformer_spec.core.clause import Need
+from transformer_spec.core.clause import KINDS, Need
 from transformer_spec.core.design import Design, Stage, wire
 from transformer_spec.core.formula import Attention, FeedForward, Norm, Sinusoid
 from transformer_spec.core.subject import Subject
@@ -17,7 +18,7 @@ DROPOUT = 0.2
 PAD = 2
 VOCABULARY = {"x": 18, "memory": 15}
 PATHS = {"": {}, "-fused": {"fused": True}}  # the suffix of a test's name: constructor options
-OFFERS = frozenset({Need.CONTRACT, Need.TORCH, Need.ANY_LENGTH, Need.UNORDERED})
+OFFERS = frozenset({Need.CONTRACT, Need.TORCH, Need.ANY_LENGTH, Need.UNORDERED, Need.WRITABLE})
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,14 @@ def build(kind, shape=None, sizes=None, seed=0, *, package=impl, roles=attention
     subject.module.to(device, torch.float64).eval()
     randomise(subject.module.parameters(), seed)
     return replace(subject, offers=subject.offers | OFFERS, dropout=DROPOUT, sizes=sizes, device=torch.device(device))
+
+
+SUBJECTS = {
+    kind + path: partial(build, kind, **options)
+    for kind in (*KINDS, "translator")
+    for path, options in PATHS.items()
+    if not (options and kind == "positional")
+}
 
 
 def _flip(tensor):

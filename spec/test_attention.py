@@ -2,7 +2,6 @@
 
 import torch
 
-from transformer_spec.core.case import SITES
 from transformer_spec.core.clause import ATTENTION, BLOCKS, POSITIONAL, Need, clause
 from transformer_spec.spec.chosen import identity_weights, must_run, qkv, the_attention
 
@@ -47,7 +46,11 @@ def test_attention_is_the_published_formula(subject, case):
 
 
 @clause(
-    "attention.scale", source="tutorial §1.1; Vaswani et al. §3.2.1", kinds=ATTENTION, needs=[Need.BARE], claims=[10]
+    "attention.scale",
+    source="tutorial §1.1; Vaswani et al. §3.2.1",
+    kinds=ATTENTION,
+    needs=[Need.BARE, Need.WRITABLE],
+    claims=[10],
 )
 def test_scores_are_divided_by_the_root_of_the_head_width(subject, case):
     """When all features of a word are equal, q k scores sqrt(d) q k, with d the width of one head."""
@@ -64,7 +67,7 @@ def test_scores_are_divided_by_the_root_of_the_head_width(subject, case):
     "attention.heads-are-contiguous-slices",
     source="tutorial §1.1",
     kinds=ATTENTION,
-    needs=[Need.BARE],
+    needs=[Need.BARE, Need.WRITABLE],
     claims=[16, 17, 20, 24, 25],
 )
 def test_a_head_sees_only_its_own_slice(subject, case):
@@ -81,7 +84,7 @@ def test_a_head_sees_only_its_own_slice(subject, case):
     "attention.weights-sum-to-one",
     source="tutorial §1.1, §3",
     kinds=ATTENTION,
-    needs=[Need.BARE],
+    needs=[Need.BARE, Need.WRITABLE],
     claims=[11, 13, 21, 146],
 )
 def test_each_query_takes_a_weighted_average_of_the_values(subject, case):
@@ -130,20 +133,3 @@ def test_one_tensor_may_be_query_key_and_value(subject, case):
     """Passing one tensor as query, key and value equals passing three copies of it."""
     same = case.unmasked().with_inputs(**dict.fromkeys(case.inputs, case.x))
     subject.assert_same(subject(same), subject(same.map_inputs(torch.clone)))
-
-
-@clause(
-    "attention.weights-on-request",
-    source="tutorial §1.1",
-    kinds=ATTENTION,
-    needs=[Need.WEIGHTS, Need.BARE],
-    claims=[12, 20],
-)
-def test_the_returned_weights_are_the_ones_used(subject, case):
-    """The weights are [batch, head, query, key], and applying them to the values gives the output."""
-    form = the_attention(subject)
-    with subject.loaded(identity_weights(subject, "v", "out")):
-        weights, output = subject.attention_weights(case), subject(case)
-    assert weights.shape == (case.sizes.batch, form.heads, *map(case.sizes.of, SITES[form.site]))
-    values = qkv(subject, case)[2].chunk(form.heads, -1)
-    subject.assert_same(output, torch.cat([weights[:, head] @ v for head, v in enumerate(values)], -1))

@@ -27,7 +27,7 @@ def test_sublayers_run_in_series(subject, case):
     "layer.residual-carries-the-input",
     source="tutorial §1.2, §1.3",
     kinds=LAYERED,
-    needs=[Need.TORCH],
+    needs=[Need.TORCH, Need.WRITABLE],
     claims=[44, 62, 72, 87],
 )
 def test_with_silent_sublayers_only_the_norms_remain(subject, case):
@@ -44,7 +44,11 @@ def test_with_silent_sublayers_only_the_norms_remain(subject, case):
 
 
 @clause(
-    "norm.eps-is-inside-the-root", source="tutorial §1.2; Ba et al.", kinds=LAYERED, needs=[Need.ROLES], claims=[53]
+    "norm.eps-is-inside-the-root",
+    source="tutorial §1.2; Ba et al.",
+    kinds=LAYERED,
+    needs=[Need.ROLES, Need.WRITABLE],
+    claims=[53],
 )
 def test_norms_are_right_on_small_inputs(subject, case):
     """A norm divides by sqrt(variance + eps), with the population variance. On small inputs, any other eps shows."""

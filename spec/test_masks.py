@@ -2,9 +2,8 @@
 
 import torch
 
-from transformer_spec.core.case import SITES, Case, additive, future
+from transformer_spec.core.case import SITES, Case, future
 from transformer_spec.core.clause import ATTENTION, BLOCKS, Need, clause
-from transformer_spec.spec.chosen import equal_scores, must_run, the_attention
 
 
 def with_new_padding_values(case, times=1.0):
@@ -97,51 +96,6 @@ def test_the_two_masks_are_independent(subject, case):
         subject.assert_same(subject.scored(union, alone)[0], output[row])
 
 
-@clause("mask.float-equals-bool", source="tutorial §3.1, §3.2", kinds=BLOCKS, needs=[Need.CONTRACT], claims=[150, 154])
-def test_minus_infinity_means_true(subject, case):
-    """A float mask of 0 and -inf does what the boolean mask of False and True does."""
-    with must_run("a call with float masks"):
-        output = subject(case.map_masks(additive))
-    subject.assert_same(output, subject(case))
-
-
-@clause("mask.floats-are-added", source="tutorial §1.1", kinds=ATTENTION, needs=[Need.CONTRACT], claims=[35])
-def test_a_float_mask_is_added_to_the_scaled_scores(subject, case):
-    """Any float mask is added to the scores after they are scaled and before the softmax."""
-    case = case.map_masks(lambda mask: case.noise(mask.double()))
-    subject.assert_same(subject(case), subject.formula(case))
-
-
-@clause(
-    "mask.worked-example-padding",
-    source="tutorial §3.1, figures",
-    kinds=ATTENTION,
-    needs=[Need.CONTRACT],
-    claims=[147, 149],
-    slow=True,
-)
-def test_two_pads_among_eight_keys(subject, case):
-    """Eight equal scores weigh 1/8 each; with the last two masked, the other six weigh 1/6 and the pads 0."""
-    unmasked, masked = equal_scores(subject), equal_scores(subject, padding=torch.arange(8) >= 6)
-    subject.assert_same(unmasked, torch.full_like(unmasked, 1 / 8))
-    subject.assert_same(masked, masked.new_tensor([1 / 6] * 6 + [0, 0]).expand_as(masked))
-
-
-@clause(
-    "mask.worked-example-triangle",
-    source="tutorial §3.2, figures",
-    kinds=ATTENTION,
-    needs=[Need.CONTRACT],
-    claims=[153, 154, 155, 156],
-    slow=True,
-)
-def test_a_triangle_over_equal_scores(subject, case):
-    """Under a triangular mask, row i of equal scores weighs 1/i on its first i keys and 0 on the rest."""
-    weights = equal_scores(subject, pairs=additive(future(6, 8)))
-    expected = weights.new_tensor([[1 / i] * i + [0] * (8 - i) for i in range(1, 7)])
-    subject.assert_same(weights, expected.expand_as(weights))
-
-
 @clause(
     "mask.holds-against-any-score",
     source="tutorial §3.1",
@@ -170,20 +124,3 @@ def test_a_fully_padded_row_does_no_harm(subject, case):
     case = case.with_masks({stream: mask | first for stream, mask in case.padding.items()})
     assert subject.call(case).isfinite().all(), "the output is not finite"
     assert all(gradient.isfinite().all() for gradient in subject.gradients(case).values()), "a gradient is not finite"
-
-
-@clause("mask.an-empty-row-attends-to-nothing", source="torch.nn's layers", kinds=ATTENTION, needs=[Need.CONTRACT])
-def test_a_query_without_keys_returns_the_output_bias(subject, case):
-    """A query whose keys are all blocked gives none of them any weight."""
-    site = the_attention(subject).site
-    output = subject(case.with_masks(pairs={site: torch.ones_like(case.pairs[site])}))
-    subject.assert_same(output, subject.weights()["attention.out.bias"].expand_as(output))
-
-
-@clause("mask.works-in-half-precision", source="torch.nn", kinds=ATTENTION, needs=[Need.CONTRACT])
-def test_masking_does_not_overflow(subject, case):
-    """Masks work in float16, whose range ends at 65504."""
-    subject.module.half()
-    with must_run("float16"):
-        output = subject(case.to(torch.float16))
-    assert output.isfinite().all(), "the output is not finite"

@@ -2,12 +2,8 @@
 
 import torch
 
-from transformer_spec.core.case import Sizes
 from transformer_spec.core.clause import POSITIONAL, Need, clause
-
-
-def added(subject, case):
-    return subject(case.with_inputs(x=torch.zeros_like(case.x))).cpu()
+from transformer_spec.spec.chosen import added
 
 
 def assert_near(table, expected):
@@ -40,18 +36,3 @@ def test_the_encoding_depends_on_the_place_and_not_on_the_row(subject, case):
 def test_the_input_passes_unchanged(subject, case):
     """The output is the input plus a table that does not depend on it."""
     subject.assert_same(subject(case).cpu(), case.x.cpu() + added(subject, case))
-
-
-@clause(
-    "positions.carry-distance",
-    source="tutorial §1.4",
-    kinds=POSITIONAL,
-    needs=[Need.SINUSOID, Need.CONTRACT],
-    claims=[93],
-)
-def test_the_product_of_two_encodings_depends_on_their_distance(subject, case):
-    """PE(p) . PE(p + k) is the same for every p, over the complete sine and cosine pairs."""
-    table = added(subject, subject.case(sizes=Sizes(1, 100, 1)))[0, :, : case.x.shape[-1] // 2 * 2]
-    distance = case.sizes.length
-    products = (table[:-distance] * table[distance:]).sum(-1)
-    assert (products - products[0]).abs().max() < 1e-3, "the product changes with the position"

@@ -3,7 +3,8 @@
 import re
 from collections import Counter
 
-from tools.specification import CLAIMS, PAGE, all_clauses, clause_files, errata, homes, render
+from tools.specification import CLAIMS, PAGE, all_clauses, errata, homes, render
+from transformer_spec.judging.clauses import clause_files
 
 NUMBERS = list(range(1, 159))
 
@@ -11,7 +12,7 @@ NUMBERS = list(range(1, 159))
 def test_every_test_in_spec_and_conformance_is_a_clause():
     tests = {
         f"{module.__name__}.{name}": value
-        for module in clause_files()
+        for module in clause_files(everything=True)
         for name, value in vars(module).items()
         if name.startswith(("test", "Test"))
     }

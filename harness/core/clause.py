@@ -33,6 +33,9 @@ class Clause:
     note: str | None
     slow: bool
     function: Callable[..., None]
+    why: str = ""
+    formula: str = ""
+    met_in: str = ""
 
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -42,6 +45,9 @@ def clause(
     id: str,
     *,
     source: str,
+    why: str = "",
+    formula: str = "",
+    met_in: str = "",
     claims: Iterable[int] = (),
     kinds: tuple[str, ...] = (),
     needs: Iterable[Need] = (),
@@ -50,7 +56,9 @@ def clause(
 ) -> Callable[[Function], Function]:
     """Attach metadata to a test. The first paragraph of its docstring is the statement.
 
-    A clause with `kinds` takes `(subject, case)`. One without takes `impl`, the tutorial's package or a stand-in.
+    `why` says what goes wrong without it, and `met_in` where `impl/` meets it, as in "attention.py:attend".
+    A clause with `kinds` takes `(subject, case)`; spec/hooks.py says how its file can bring further subjects.
+    One without takes `impl`, the tutorial's package or a stand-in.
     `claims` are numbers of the tutorial's claims. `note` names the cause to report, as a note rather than a fault,
     when a module that never promised this behaviour fails the clause. A `slow` clause runs on one fixed case.
     """
@@ -59,8 +67,9 @@ def clause(
         statement = " ".join(inspect.cleandoc(function.__doc__ or "").split("\n\n")[0].split())
         if not statement:
             raise ValueError(f"clause {id} needs a docstring that states it")
-        record = Clause(id, statement, source, tuple(claims), kinds, frozenset(needs), note, slow, function)
-        vars(function)["clause"] = record
+        vars(function)["clause"] = Clause(
+            id, statement, source, tuple(claims), kinds, frozenset(needs), note, slow, function, why, formula, met_in
+        )
         return function
 
     return attach

@@ -58,6 +58,7 @@ class Subjects:
         shorter = (Sizes(subject.sizes.batch, *lengths) for lengths in ((2, 3), (3, 2)))
         offers = {
             Need.TORCH: in_torch,
+            Need.WRITABLE: True,
             Need.BARE: in_torch and subject.design is not None and _is_bare(subject.design, subject),
             Need.UNORDERED: self.masks is not None and not self.masks.causal,
             Need.ANY_LENGTH: self.masks is not None and all(map(reading.runs_at, shorter)),

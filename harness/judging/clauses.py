@@ -1,22 +1,27 @@
 """Load the clauses. No other file of the harness imports them."""
 
 import importlib
-import pkgutil
-import re
+from pathlib import Path
+from types import ModuleType
 
 from ..core.clause import Clause, clauses_in
 
-SPEC = ("attention", "masks", "layers", "positions", "model", "state", "dropout")
-FILES = [*(f"spec.test_{topic}" for topic in SPEC), "conformance.test_torch", "conformance.test_training"]
+# As (folder, pattern).
+FOR_ANY_MODULE = ("spec", "test_*.py"), ("conformance", "test_torch.py")
+EVERYTHING = *FOR_ANY_MODULE, ("spec", "*/test_*.py"), ("conformance", "test_*.py")
 
 
 def clauses(everything: bool = False) -> list[Clause]:
     """Those that apply to any module or, with `everything`, also those on `impl` alone."""
-    files = list(FILES)
-    shared = pkgutil.iter_modules(importlib.import_module("..spec", __package__).__path__)
-    files += [f"spec.{file.name}" for file in shared if re.match("test_(?!tutorial|translator)", file.name)]
-    for folder in ("spec", "conformance") if everything else ():
-        found = pkgutil.iter_modules(importlib.import_module(f"..{folder}", __package__).__path__)
-        files += [f"{folder}.{file.name}" for file in found if file.name.startswith("test_")]
-    modules = [importlib.import_module(f"..{name}", __package__) for name in dict.fromkeys(files)]
-    return [clause for module in modules for clause in clauses_in(module) if everything or clause.kinds]
+    found = [clause for file in clause_files(everything) for clause in clauses_in(file)]
+    return [clause for clause in found if everything or clause.kinds]
+
+
+def clause_files(everything: bool = False) -> list[ModuleType]:
+    names = []
+    for folder, pattern in EVERYTHING if everything else FOR_ANY_MODULE:
+        package = importlib.import_module(f"..{folder}", __package__)
+        root = Path(package.__path__[0])
+        paths = [path.relative_to(root).with_suffix("") for path in sorted(root.glob(pattern))]
+        names += [".".join([package.__name__, *path.parts]) for path in paths]
+    return [importlib.import_module(name) for name in dict.fromkeys(names)]

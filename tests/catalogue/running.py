@@ -2,15 +2,14 @@
 
 import contextlib
 import functools
-import importlib
 import io
-import pkgutil
+import re
 
 import pytest
-from hypothesis import HealthCheck, Phase, settings
 
-from transformer_spec import conformance, impl, spec
+from transformer_spec import impl
 from transformer_spec.core.clause import clauses_in
+from transformer_spec.judging.clauses import clause_files
 from transformer_spec.spec.subjects import build
 
 FAILURES = AssertionError, pytest.fail.Exception
@@ -28,30 +27,11 @@ HOSTS = {
 }
 
 
-@contextlib.contextmanager
-def unshrunk():
-    """Properties that are defined inside keep these settings: repeatable, and no search for the smallest failure."""
-    settings.register_profile("outside", settings.default)
-    fixed = {"derandomize": True, "database": None, "deadline": None, "suppress_health_check": list(HealthCheck)}
-    settings.register_profile("catalogue", max_examples=8, phases=[Phase.explicit, Phase.generate], **fixed)
-    settings.load_profile("catalogue")
-    try:
-        yield
-    finally:
-        settings.load_profile("outside")
-
-
 @functools.cache
 def clauses():
-    """Every clause of spec/ and conformance/ by id, but for the quirks, which run none of our code."""
-    with unshrunk():
-        files = [
-            importlib.import_module(f"{package.__name__}.{file.name}")
-            for package in (spec, conformance)
-            for file in pkgutil.iter_modules(package.__path__)
-            if file.name.startswith("test_")
-        ]
-    return {clause.id: clause for file in files for clause in clauses_in(file) if not clause.id.startswith("quirk.")}
+    """By id, the clauses that run the tutorial's code. The quirks run only torch's, and others bring their own."""
+    files = [file for file in clause_files(everything=True) if not re.search("modern|usage|quirks", file.__name__)]
+    return {clause.id: clause for file in files for clause in clauses_in(file)}
 
 
 @functools.cache

@@ -1,12 +1,12 @@
 """Generate docs/specification.md from the clauses, the errata and the list of claims. Run by `nox -s docs`."""
 
-import importlib
 import re
 import tomllib
 from collections import defaultdict
 from pathlib import Path
 
-from transformer_spec.core.clause import BLOCKS, DECODERS, ENCODERS, KINDS, LAYERED, clauses_in
+from transformer_spec.core.clause import BLOCKS, DECODERS, ENCODERS, KINDS, LAYERED
+from transformer_spec.judging.clauses import clauses
 
 from .topics import by_topic
 
@@ -36,13 +36,8 @@ language model drew up the list, in its own words, so read it beside the article
 """
 
 
-def clause_files():
-    paths = [path for folder in ("spec", "conformance") for path in sorted((ROOT / folder).glob("test_*.py"))]
-    return [importlib.import_module(f"transformer_spec.{path.parent.name}.{path.stem}") for path in paths]
-
-
 def all_clauses():
-    return [clause for module in clause_files() for clause in clauses_in(module)]
+    return clauses(everything=True)
 
 
 def errata():

@@ -1,15 +1,13 @@
 """The tutorial's dictionaries, sentences and batches."""
 
+import itertools
+
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 from transformer_spec.core.clause import clause
 
 MARKERS = ["<bos>", "<eos>", "<pad>"]
 IRON_MAN, LOVE_YOU = [0, 3, 5, 13, 14, 1, 2, 2], [0, 3, 6, 7, 4, 11, 9, 1]
-
-corpora = st.lists(st.tuples(*[st.lists(st.sampled_from("abc"), max_size=4)] * 2), min_size=1, max_size=3)
 
 
 def demo_dataset(impl):
@@ -70,11 +68,11 @@ def test_the_two_pairs_give_twelve_examples(impl):
 
 
 @clause("data.each-prefix-is-an-example", source="tutorial §2.3", claims=[125, 127, 133])
-@given(corpus=corpora)
-def test_every_prefix_is_labelled_with_its_next_word(impl, corpus):
+def test_every_prefix_is_labelled_with_its_next_word(impl):
     """A target of n tokens gives n - 1 examples: the whole source, one prefix, and the single next word as label."""
     source, target = numbered([*MARKERS, *"abc"]), numbered([*MARKERS, *"cab"])
-    corpus = [[("<bos>", *side, "<eos>") for side in pair] for pair in corpus]
+    pairs = itertools.product(["", "a", "bb", "cab", "abca"], repeat=2)
+    corpus = [[("<bos>", *side, "<eos>") for side in pair] for pair in pairs]
     expected = [
         (
             [source[word] for word in src] + [2] * (7 - len(src)),

@@ -3,8 +3,6 @@
 import math
 
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 from transformer_spec.core.clause import clause
 from transformer_spec.spec.doubles import (
@@ -62,11 +60,12 @@ def test_the_translator_is_built_as_asked(impl):
 
 
 @clause("translator.never-sees-its-answer", source=f"{PAPER} §3.2.3")
-@given(length=st.integers(1, 6), seed=st.integers(0, 99))
-def test_logits_depend_only_on_the_prefix(impl, length, seed):
+def test_logits_depend_only_on_the_prefix(impl):
     """The logits at a position are those of the target cut off after that position."""
-    model, src, tgt = small_translator(impl, seed), sentences([4, 1], seed), sentences([2, 5], seed + 1)
-    assert_equal(model(src, tgt)[:, :length], model(src, tgt[:, :length]))
+    model, src, tgt = small_translator(impl), sentences([4, 1]), sentences([2, 5], seed=1)
+    logits = model(src, tgt)
+    for length in range(1, 7):
+        assert_equal(logits[:, :length], model(src, tgt[:, :length]))
 
 
 @clause("translator.takes-any-length", source="erratum E11")

@@ -4,8 +4,6 @@ import copy
 from itertools import accumulate
 
 import torch
-from hypothesis import example, given
-from hypothesis import strategies as st
 
 from transformer_spec.core.clause import clause
 from transformer_spec.spec.doubles import (
@@ -54,12 +52,11 @@ def test_cached_logits_equal_full_logits_under_padding(impl):
 
 
 @clause("cache.holds-in-chunks", source=DECODING)
-@given(chunks=st.lists(st.integers(1, 4), min_size=2, max_size=4), seed=st.integers(0, 99))
-@example(chunks=[2, 3, 1, 2], seed=0)
-def test_cached_logits_equal_full_logits_in_chunks(impl, chunks, seed):
+def test_cached_logits_equal_full_logits_in_chunks(impl):
     """Fed in chunks of any size, each position sees the cached positions and the earlier ones of its chunk."""
-    src, tgt = sentences([4, 1], seed), sentences([sum(chunks) - 2] * 2, seed + 1)
-    assert_cached_equals_full(impl, src, tgt, list(accumulate(chunks)), seed)
+    for seed, chunks in enumerate([(2, 3, 1, 2), (1, 1), (1, 4), (4, 4, 3)]):
+        src, tgt = sentences([4, 1], seed), sentences([sum(chunks) - 2] * 2, seed + 1)
+        assert_cached_equals_full(impl, src, tgt, list(accumulate(chunks)), seed)
 
 
 @clause("cache.projects-each-position-once", source=DECODING)
