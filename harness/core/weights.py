@@ -87,6 +87,10 @@ class Slot:
 
 
 def random_like(weight: Tensor, generator: torch.Generator) -> Tensor:
+    return _draw(weight, generator).to(weight)
+
+
+def _draw(weight: Tensor, generator: torch.Generator) -> Tensor:
     """A value of about unit gain that float32 holds exactly. Default initialisations hide swapped norms and biases.
 
     A vector that is positive throughout is taken for a gain, and stays away from zero.
@@ -98,13 +102,13 @@ def random_like(weight: Tensor, generator: torch.Generator) -> Tensor:
         draw = draw + 0.5
     else:
         draw = (draw - 0.5) * 0.6
-    return draw.to(weight)
+    return draw
 
 
 def randomise(parameters: Iterable[Tensor], seed: int) -> None:
     generator = torch.Generator().manual_seed(seed)
     for parameter in parameters:
-        parameter.data.copy_(random_like(parameter.data, generator))
+        parameter.data.copy_(_draw(parameter.data, generator))
 
 
 def members(module: nn.Module) -> dict[str, nn.Module | nn.Parameter]:

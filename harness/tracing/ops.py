@@ -129,8 +129,8 @@ def in_float64(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return args[0].double()
     if name == "cuda":
         return args[0]
-    if name == "rms_norm" and (*args[3:], kwargs.get("eps"))[0] is None:
-        args, kwargs = args[:3], kwargs | {"eps": DEFAULT_EPS.get()}
+    if name in ("rms_norm", "add"):
+        args, kwargs = _with_own_eps(name, args, kwargs)
     if name in ("to", "type"):
         args = tuple(map(_wider, args))
     if kwargs:
@@ -140,6 +140,14 @@ def in_float64(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         rest, kwargs = mapped((args[kept:], kwargs), Tensor, lambda x: x.double() if x.dtype in NARROW else x)
         args = (*args[:kept], *mapped(rest, torch.dtype, _wider))
     return func(*args, **kwargs)
+
+
+def _with_own_eps(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """An eps that follows the dtype, as `eps=None` or as `torch.finfo(x.dtype).eps`, is not to be widened with it."""
+    own, wide = DEFAULT_EPS.get(), sys.float_info.epsilon
+    if own and name == "rms_norm" and (*args[3:], kwargs.get("eps"))[0] in (None, wide):
+        return args[:3], kwargs | {"eps": own}
+    return tuple(own if own and type(each) is float and each == wide else each for each in args), kwargs
 
 
 def _is_narrow(value: Any) -> bool:
