@@ -14,6 +14,7 @@ from data.modules import EXAMPLES, Fused
 from typer.testing import CliRunner
 
 from transformer_spec import cli, record
+from transformer_spec.commands import gates
 from transformer_spec.commands.isolation import Stopped
 from transformer_spec.comparing import store
 
@@ -45,7 +46,7 @@ def invoke(monkeypatch, tmp_path):
             result = CliRunner().invoke(cli.app, [*map(str, arguments)], catch_exceptions=False)
         return result.exit_code, " ".join(result.output.split())
 
-    monkeypatch.setattr(cli, "isolated", inline)
+    monkeypatch.setattr(gates, "isolated", inline)
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.chdir(tmp_path)
     return run
