@@ -5,14 +5,14 @@ original's weights.
 """
 
 import contextlib
+import copy
 import io
-import operator
 import random
 import warnings
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
-from types import FunctionType, ModuleType
-from typing import Any
 
 import numpy as np
 import torch
@@ -20,17 +20,27 @@ from torch import Tensor, nn
 
 from ..core.oracle import reference_path
 from ..core.weights import members, randomise
+from .copies import Attributes, OnCpu, copies_of
+from .exclusive import exclusive, raise_interrupt
+from .ops import DEFAULT_EPS
+from .state import containers_of, exchange, exchanging, held, snapshot
+from .wrappers import is_parallel, stand_in, stand_ins, uncompiled, unwrapped
+
+HALVES = (torch.float16, torch.bfloat16)
+GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState)
+USERS_DEFAULT: ContextVar[torch.dtype] = ContextVar("users_default_dtype")
 
 
 @contextlib.contextmanager
 def calm() -> Iterator[None]:
     """Float64, one code path, seeded and silent; afterwards torch's flags and every random state are as before."""
-    with contextlib.ExitStack() as stack:
-        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+    with exclusive(), contextlib.ExitStack() as stack:
+        stack.callback(USERS_DEFAULT.reset, USERS_DEFAULT.set(USERS_DEFAULT.get(torch.get_default_dtype())))
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
         for context in (
+            _default_dtype(torch.float64),
             torch.random.fork_rng([]),
             reference_path(),
             torch.inference_mode(False),
@@ -39,7 +49,6 @@ def calm() -> Iterator[None]:
             contextlib.redirect_stdout(io.StringIO()),  # a module that prints would do so hundreds of times
         ):
             stack.enter_context(context)
-        torch.set_default_dtype(torch.float64)
         torch.default_generator.manual_seed(0)
         random.seed(0)
         np.random.seed(0)
@@ -54,100 +63,110 @@ class Borrowed:
     frozen: list[nn.Parameter]
     drawn: list[nn.Parameter]  # all but the frozen tables
     rounding: float  # of the coarsest tensor that it came with, if that is coarser than float32
-    reset: Callable[[], None]  # forget whatever calls have left in the module's attributes
+    dtype: torch.dtype  # that most of its weights came in
+    dtypes: dict[Tensor, torch.dtype]  # that each parameter came in
+    attributes: Attributes
 
     def randomise(self, seed: int) -> None:
         randomise(self.drawn, seed)
+
+    def reset(self) -> None:
+        """Forget whatever calls have left in the module's attributes, or written into its buffers."""
+        raise_interrupt()
+        self.attributes.reset()
+
+    @contextlib.contextmanager
+    def as_it_came(self) -> Iterator[list[Tensor]]:
+        """For one pass, the present weights in the module's own dtypes, on the CPU. It gives the tensors put in."""
+        self.reset()
+        dtypes = self.dtypes | {each: original.dtype for each, original in self.attributes.originals.items()}
+        new = copies_of(dtypes, dtypes.__getitem__)
+        new |= {id(each): stand_in(each, new[id(each)]) for each in self.dtypes if isinstance(each, nn.Parameter)}
+        for each in self.frozen:
+            new[id(each)].requires_grad_(False)
+        with exchanging(self.module, new), _default_dtype(USERS_DEFAULT.get()), OnCpu():
+            yield list(new.values())
 
 
 @contextlib.contextmanager
 def borrow(module: nn.Module) -> Iterator[Borrowed]:
     """The module in eval mode and float64 on the CPU, working on copies of its tensors."""
-    found = members(module)
-    modules = [each for each in found.values() if isinstance(each, nn.Module)]
-    parameters = [each for each in found.values() if isinstance(each, nn.Parameter) and each.is_floating_point()]
+    module = unwrapped(module)
+    with calm(), uncompiled(module), stand_ins(module), contextlib.ExitStack() as stack:
+        containers = containers_of(module)
+        stack.callback(snapshot(containers))
+        found = members(module)
+        own: list[Tensor] = [each for each in found.values() if isinstance(each, nn.Parameter) and _has_values(each)]
+        plain = [each for each in held(containers, Tensor) if not isinstance(each, nn.Parameter) and _has_values(each)]
+        borrowed = _described(module, found, own, plain, Attributes(containers))
+        # torch's rms_norm computes half precision in float32, and takes that eps.
+        eps = torch.finfo(torch.float64 if borrowed.dtype == torch.float64 else torch.float32).eps
+        stack.callback(DEFAULT_EPS.reset, DEFAULT_EPS.set(eps))
+
+        copies = copies_of([*own, *plain])
+        for parameter in own:
+            stack.callback(_load, parameter, parameter.data, parameter.grad, parameter.requires_grad)
+            _load(parameter, copies[id(parameter)], None, parameter.requires_grad or parameter.is_floating_point())
+        generators = {id(each): copy.deepcopy(each) for each in held(containers, GENERATORS)}
+        exchange(containers, generators | {id(each): copies[id(each)] for each in plain})
+        for each in found.values():
+            if isinstance(each, nn.Module):
+                _settle(each)
+        borrowed.attributes.originals = {copies[id(each)]: each for each in plain}
+        borrowed.attributes.keep()
+        yield borrowed
+
+
+def _described(
+    module: nn.Module,
+    found: dict[str, nn.Module | nn.Parameter],
+    own: list[Tensor],
+    plain: list[Tensor],
+    attributes: Attributes,
+) -> Borrowed:
+    parameters = [each for each in own if isinstance(each, nn.Parameter) and each.is_floating_point()]
     frozen = [parameter for parameter in parameters if not parameter.requires_grad]
-    projections = {id(each.weight) for each in modules if isinstance(each, nn.Linear)}
+    # Not `weight`: reading it runs a parametrisation, which may have state.
+    projections = {id(p) for each in found.values() if isinstance(each, nn.Linear) for p in each.parameters()}
     tables = {id(p) for p in frozen if p.ndim > 1 and id(p) not in projections}
-    with calm(), contextlib.ExitStack() as stack:
-        containers = _containers(modules)
-        stack.callback(_snapshot(containers))
-        held = [*parameters, *(value for each in containers for _, value in _items(each) if isinstance(value, Tensor))]
-        halves = [torch.finfo(each.dtype).eps for each in held if each.dtype in (torch.float16, torch.bfloat16)]
-        copies: dict[tuple[int, torch.Size], Tensor] = {}  # parameters that share memory go on sharing it
-        for parameter in parameters:
-            stack.callback(_give_back, parameter, parameter.data, parameter.grad, parameter.requires_grad)
-            parameter.grad = None
-            parameter.data = copies.setdefault((parameter.data_ptr(), parameter.shape), _widened(parameter))
-            parameter.requires_grad_(True)
-        for container in containers:
-            for key, value in _items(container):
-                if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
-                    container[key] = _widened(value)
-        for each in modules:
-            each.eval()
-        paths = {id(member): name for name, member in found.items()}
-        drawn = [parameter for parameter in parameters if id(parameter) not in tables]
-        yield Borrowed(module, paths, parameters, frozen, drawn, max(halves, default=0.0), _snapshot(containers))
+    sizes: Counter[torch.dtype] = Counter()
+    for each in parameters or filter(Tensor.is_floating_point, plain):
+        sizes[each.dtype] += each.numel()
+    return Borrowed(
+        module=module,
+        paths={id(member): name for name, member in found.items()},
+        parameters=parameters,
+        frozen=frozen,
+        drawn=[parameter for parameter in parameters if id(parameter) not in tables],
+        rounding=max((torch.finfo(each.dtype).eps for each in (*own, *plain) if each.dtype in HALVES), default=0.0),
+        dtype=max(sizes, key=sizes.__getitem__, default=USERS_DEFAULT.get()),
+        dtypes={each: each.dtype for each in own},
+        attributes=attributes,
+    )
 
 
-def _widened(tensor: Tensor) -> Tensor:
-    return tensor.detach().to("cpu", torch.float64 if tensor.is_floating_point() else tensor.dtype, copy=True)
+def _has_values(tensor: Tensor) -> bool:
+    return not nn.parameter.is_lazy(tensor)
 
 
-def _give_back(parameter: nn.Parameter, data: Tensor, grad: Tensor | None, requires_grad: bool) -> None:
+def _load(parameter: Tensor, data: Tensor, grad: Tensor | None, requires_grad: bool) -> None:
     parameter.grad = None
     parameter.data = data
     parameter.requires_grad_(requires_grad)
     parameter.grad = grad
 
 
-def _items(container: Any) -> list[tuple[Any, Any]]:
-    if isinstance(container, dict):
-        return list(container.items())
-    return list(enumerate(container)) if isinstance(container, list) else []
+def _settle(module: nn.Module) -> None:
+    module.eval()
+    if is_parallel(module):  # its own forward would wait for the other processes
+        vars(module)["forward"] = unwrapped(module).__call__
 
 
-def _containers(modules: list[nn.Module]) -> list[Any]:
-    """Each module's attribute dict, and the lists, dicts, sets and plain objects that those hold, three deep."""
-    found: dict[int, Any] = {}
-
-    def visit(value: Any, depth: int) -> None:
-        if isinstance(value, nn.Module | Tensor | type | FunctionType | ModuleType) or depth > 3:
-            return
-        if not isinstance(value, list | dict | set | tuple):
-            value = getattr(value, "__dict__", None)
-        if type(value) is tuple:
-            for item in value:
-                visit(item, depth + 1)
-        elif isinstance(value, list | dict | set) and id(value) not in found:
-            found[id(value)] = value
-            for _, item in _items(value):
-                visit(item, depth + 1)
-
-    for module in modules:
-        visit(vars(module), 0)
-    return list(found.values())
-
-
-def _snapshot(containers: list[Any]) -> Callable[[], None]:
-    saved = [(container, _flat(container), _items(container)) for container in containers]
-
-    def restore() -> None:
-        for container, flat, items in saved:
-            if (container or flat) and not _same(_flat(container), flat):
-                container.clear()
-                if isinstance(container, list):
-                    container.extend(flat)
-                else:
-                    container.update(items if isinstance(container, dict) else flat)
-
-    return restore
-
-
-def _flat(container: Any) -> list[Any]:
-    return [*container, *container.values()] if isinstance(container, dict) else list(container)
-
-
-def _same(now: list[Any], then: list[Any]) -> bool:
-    return len(now) == len(then) and all(map(operator.is_, now, then))
+@contextlib.contextmanager
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)

@@ -1,6 +1,7 @@
 """The user's module, torch's flags and the random state come back as they were."""
 
 import contextlib
+import itertools
 import random
 
 import pytest
@@ -17,12 +18,13 @@ class Stateful(Block):
     def __init__(self, error=None):
         super().__init__()
         self.error, self.calls, self.seen = error, [], {"last": None}
+        self.count = itertools.count()  # out of reach of a reset
         self.register_buffer("steps", torch.zeros(()))
 
     def forward(self, x, mask=None):
         self.steps += 1
         self.seen["last"] = self.added_later = x
-        if self.error and self.steps > 12:
+        if self.error and next(self.count) > 12:
             raise self.error
         self.calls.append(random.random())
         return super().forward(x, mask)
@@ -63,7 +65,7 @@ def test_a_lazy_module_stays_lazy():
 
 
 def test_a_table_in_half_precision_is_no_fault():
-    assert check(Translator().half()).verdict == "conforms"
+    assert check(Translator().bfloat16()).verdict == "conforms"
 
 
 def test_results_do_not_depend_on_the_weights_or_the_random_state():
