@@ -89,8 +89,11 @@ class Borrowed:
 
 
 @contextlib.contextmanager
-def borrow(module: nn.Module) -> Iterator[Borrowed]:
-    """The module in eval mode and float64 on the CPU, working on copies of its tensors."""
+def borrow(module: nn.Module, own_eps: bool = True) -> Iterator[Borrowed]:
+    """The module in eval mode and float64 on the CPU, working on copies of its tensors.
+
+    Without `own_eps`, an eps that follows the dtype is float64's, as it is in baselines of format 1.
+    """
     module = unwrapped(module)
     with calm(), uncompiled(module), stand_ins(module), contextlib.ExitStack() as stack:
         containers = containers_of(module)
@@ -101,7 +104,7 @@ def borrow(module: nn.Module) -> Iterator[Borrowed]:
         borrowed = _described(module, found, own, plain, Attributes(containers))
         # torch's rms_norm computes half precision in float32, and takes that eps.
         eps = torch.finfo(torch.float64 if borrowed.dtype == torch.float64 else torch.float32).eps
-        stack.callback(DEFAULT_EPS.reset, DEFAULT_EPS.set(eps))
+        stack.callback(DEFAULT_EPS.reset, DEFAULT_EPS.set(eps if own_eps else None))
 
         copies = copies_of([*own, *plain])
         for parameter in own:

@@ -3,6 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import nn
@@ -66,5 +67,9 @@ def _accumulator_is_held(parameter: nn.Parameter) -> bool:
     """One that nobody holds is made anew each time, and so forgets a mark."""
     if nn.parameter.is_lazy(parameter) or parameter.is_inference() or not parameter.requires_grad:
         return False
-    get_gradient_edge(parameter).node.metadata[__name__] = True
-    return bool(get_gradient_edge(parameter).node.metadata.pop(__name__, False))
+    _marks(parameter)[__name__] = True
+    return bool(_marks(parameter).pop(__name__, False))
+
+
+def _marks(parameter: nn.Parameter) -> Any:
+    return get_gradient_edge(parameter).node.metadata

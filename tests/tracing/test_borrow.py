@@ -131,6 +131,8 @@ def test_a_default_eps_is_that_of_the_modules_own_dtype(dtype):
     expected = module(x).double()
     with borrow(module), Widen():
         torch.testing.assert_close(module(x.double()), expected, rtol=0.01, atol=0)
+    with borrow(module, own_eps=False), Widen():
+        torch.testing.assert_close(module(x.double()), F.rms_norm(x.double(), [4], eps=2**-52))
 
 
 def test_a_norm_with_its_default_eps_written_out_is_the_same(tmp_path):
