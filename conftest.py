@@ -1,4 +1,4 @@
-"""What pytest adds in a checkout: a choice of device, a guard against stale installs, and a readable `-v`."""
+"""What pytest adds in a checkout: a choice of device, a guard against stale installs, and readable results."""
 
 from importlib.util import find_spec
 from pathlib import Path
@@ -29,11 +29,14 @@ def refuse_other_copies():
 def pytest_configure(config):
     import torch
 
+    from tools.failing import Failing  # it imports the package, which must first be known to be ours
+
     try:
         torch.zeros(1, device=config.getoption("device")).item()
     except (AssertionError, ImportError, RuntimeError) as error:  # each backend has its own way of being absent
         raise pytest.UsageError(f"--device {config.getoption('device')} cannot be used: {error}") from error
     config.pluginmanager.register(Reading())
+    config.pluginmanager.register(Failing())
 
 
 def pytest_report_header(config):

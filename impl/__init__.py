@@ -1,7 +1,7 @@
 """The Transformer of Algernon's tutorial (https://zhuanlan.zhihu.com/p/360343417), written out by hand.
 
 Read in this order: attention, masks, encoder, decoder, positions, transformer, dataset, training, inference.
-Then translator, cache and decoding build the model for a real corpus from the same blocks.
+Then translator, cache and decoding build the model for a real corpus from the same blocks, and fused speeds it up.
 """
 
 from .attention import MultiheadAttention

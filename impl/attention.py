@@ -11,14 +11,26 @@ from torch import Tensor, nn
 
 from .cache import Cache
 from .checks import check_positive, check_shape
+from .fused import fused_attend
 from .masks import merge_masks
 
 
-class MultiheadAttention(nn.Module):
-    """Each query takes a weighted mean of the values, weighted by how well it matches their keys.
+def attend(
+    q: Float[Tensor, "batch heads query head_dim"],
+    k: Float[Tensor, "batch heads key head_dim"],
+    v: Float[Tensor, "batch heads key head_dim"],
+    mask: Float[Tensor, "#batch 1 #query key"] | None,
+    dropout_prob: float,
+) -> tuple[Float[Tensor, "batch heads query head_dim"], Float[Tensor, "batch heads query key"]]:
+    """Each query takes a weighted mean of the values, weighted by how well it matches their keys."""
+    scale = q.size(-1) ** -0.5  # or the scores grow with the head, and the softmax saturates
+    scores = (q * scale) @ k.transpose(-2, -1)  # [batch, heads, query, key]
+    weights = F.dropout(masked_softmax(scores, mask), dropout_prob)
+    return weights @ v, weights
 
-    With `fused`, torch's `scaled_dot_product_attention` computes the heads: the same numbers in less time and memory.
-    """
+
+class MultiheadAttention(nn.Module):
+    """Project, cut into heads, `attend`, and join. `fused` and `cache` only save time: see fused.py and cache.py."""
 
     def __init__(self, word_emb_dim: int, nheads: int, dropout_prob: float = 0.0, *, fused: bool = False) -> None:
         super().__init__()
@@ -60,21 +72,11 @@ class MultiheadAttention(nn.Module):
         dropout_prob = self.dropout_prob if self.training else 0.0
 
         if self.fused and not need_weights:
-            heads = F.scaled_dot_product_attention(q, k, v, mask, dropout_prob)
+            heads = fused_attend(q, k, v, mask, dropout_prob)
         else:
-            scores = (q * self.head_dim**-0.5) @ k.transpose(-2, -1)  # [batch, heads, query, key]
-            weights = F.dropout(masked_softmax(scores, mask), dropout_prob)
-            heads = weights @ v  # [batch, heads, query, head_dim]
-
+            heads, weights = attend(q, k, v, mask, dropout_prob)
         output: Tensor = self.out_proj(self.merge_heads(heads))
         return (output, weights) if need_weights else output
-
-    def keys_and_values(self, key: Tensor, value: Tensor, cache: Cache | None) -> tuple[Tensor, Tensor]:
-        """Those of the new positions, after any that `cache` holds."""
-        if cache is not None and self in cache.seen and key.size(0) == 0:
-            return cache.seen[self]
-        k, v = self.split_heads(self.k_in_proj(key)), self.split_heads(self.v_in_proj(value))
-        return (k, v) if cache is None else cache.extend(self, k, v)
 
     def split_heads(self, x: Float[Tensor, "length batch width"]) -> Float[Tensor, "batch heads length head_dim"]:
         """Head i takes the i-th slice of every word's vector."""
@@ -83,6 +85,13 @@ class MultiheadAttention(nn.Module):
     def merge_heads(self, x: Float[Tensor, "batch heads length head_dim"]) -> Float[Tensor, "length batch width"]:
         """Put the slices side by side again."""
         return x.permute(2, 0, 1, 3).flatten(start_dim=2)
+
+    def keys_and_values(self, key: Tensor, value: Tensor, cache: Cache | None) -> tuple[Tensor, Tensor]:
+        """Those of the new positions, after any that `cache` holds."""
+        if cache is not None and self in cache.seen and key.size(0) == 0:
+            return cache.seen[self]
+        k, v = self.split_heads(self.k_in_proj(key)), self.split_heads(self.v_in_proj(value))
+        return (k, v) if cache is None else cache.extend(self, k, v)
 
 
 def masked_softmax(

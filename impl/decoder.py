@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from .attention import MultiheadAttention
 from .cache import Cache
 from .checks import check_mask, check_positive, check_shape
-from .encoder import lean_relu
+from .fused import lean_relu
 
 
 class TransformerDecoderLayer(nn.Module):

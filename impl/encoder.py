@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from .attention import MultiheadAttention
 from .checks import check_mask, check_positive, check_shape
+from .fused import lean_relu
 
 
 class TransformerEncoderLayer(nn.Module):
@@ -75,8 +76,3 @@ class TransformerEncoder(nn.Module):
         for layer in self.layers:
             x = layer(x, mask, src_key_padding_mask)
         return x if self.norm is None else self.norm(x)
-
-
-def lean_relu(x: Tensor) -> Tensor:
-    """ReLU for the fused path. Where no gradient is wanted it works in place, on the widest tensor of the layer."""
-    return x.relu() if x.requires_grad else x.relu_()

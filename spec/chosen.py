@@ -5,6 +5,8 @@ from contextlib import contextmanager
 import torch
 
 from transformer_spec.core.case import Sizes
+from transformer_spec.core.clause import NotRun
+from transformer_spec.core.compare import difference
 
 
 @contextmanager
@@ -14,6 +16,12 @@ def must_run(what):
         yield
     except RuntimeError as error:
         raise AssertionError(f"{what} fails: {error}") from error
+
+
+def require_formula(subject, case):
+    """For clauses that use the formula to see something else. If it is off anyway, the fault is not theirs to name."""
+    if difference(subject(case), subject.formula(case)) > subject.tolerance:
+        raise NotRun("it needs a module that follows its formula on ordinary inputs")
 
 
 def the_attention(subject):
@@ -48,6 +56,11 @@ def equal_scores(subject, padding=None, pairs=None):
     )
     with subject.loaded(identity_weights(subject)):
         return subject(case).permute(2, 1, 0).cpu()  # [feature, query, key]
+
+
+def silent(subject):
+    """Weights under which every sublayer returns zero."""
+    return {role: torch.zeros_like(weight) for role, weight in subject.weights().items() if ".out." in role}
 
 
 def quiet(subject, case):

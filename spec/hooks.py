@@ -19,7 +19,7 @@ from transformer_spec.core.clause import NotRun
 from transformer_spec.spec.examples import EXAMPLES, USUAL
 from transformer_spec.spec.subjects import SUBJECTS
 
-__all__ = ["impl", "pytest_collection_finish", "pytest_generate_tests", "pytest_pyfunc_call"]
+__all__ = ["impl", "pytest_collection_finish", "pytest_generate_tests", "pytest_itemcollected", "pytest_pyfunc_call"]
 
 idle = {}  # by builder and example: a subject, its tensors, and their first values
 
@@ -27,6 +27,11 @@ idle = {}  # by builder and example: a subject, its tensors, and their first val
 @pytest.fixture(scope="session")
 def impl():
     return tutorial
+
+
+def pytest_itemcollected(item):
+    if clause := getattr(getattr(item, "function", None), "clause", None):
+        item.extra_keyword_matches.add(clause.id)  # for `-k attention.scale`
 
 
 def pytest_collection_finish():

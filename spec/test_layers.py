@@ -5,7 +5,7 @@ import torch
 from transformer_spec.core.clause import ATTENTION, DECODERS, ENCODERS, LAYERED, Need, clause
 from transformer_spec.core.design import within
 from transformer_spec.core.formula import Norm
-from transformer_spec.spec.chosen import quiet
+from transformer_spec.spec.chosen import quiet, require_formula, silent
 
 
 @clause(
@@ -39,7 +39,7 @@ def test_with_silent_sublayers_only_the_norms_remain(subject, case):
         layer = name.rpartition(".")[0]
         if name.startswith(side) and isinstance(form, Norm) and (layer == side or not design.norm_first(layer)):
             expected = form(within(weights, name), expected)
-    with subject.loaded({role: torch.zeros_like(weight) for role, weight in weights.items() if ".out." in role}):
+    with subject.loaded(silent(subject)):
         subject.assert_same(subject(case), subject.scored(expected, case))
 
 
@@ -52,9 +52,12 @@ def test_with_silent_sublayers_only_the_norms_remain(subject, case):
 )
 def test_norms_are_right_on_small_inputs(subject, case):
     """A norm divides by sqrt(variance + eps), with the population variance. On small inputs, any other eps shows."""
-    weights, case = quiet(subject, case)
-    with subject.loaded(weights):
-        subject.assert_same(subject(case), subject.formula(case))
+    weights, small = quiet(subject, case)
+    with subject.loaded(weights | silent(subject)):  # the norms of the main path, whatever the sublayers do
+        subject.assert_same(subject(small), subject.formula(small))
+    require_formula(subject, case)
+    with subject.loaded(weights):  # and the norms that show only through a sublayer
+        subject.assert_same(subject(small), subject.formula(small))
 
 
 @clause(

@@ -8,6 +8,8 @@ import torch
 from catalogue import BASE, FAULTS, REWRITES, combine, rivals
 from catalogue.running import FAILURES, catches, clauses, kind_for, kinds_of, reaches, run
 
+pytestmark = pytest.mark.no_cover  # these run the clauses, not the harness, and measuring would only slow them
+
 BY_NAME = {entry.name: entry for entry in FAULTS + REWRITES}
 NAMED = {entry.clause for entry in FAULTS}
 

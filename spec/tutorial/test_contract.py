@@ -4,7 +4,15 @@ import torch
 
 from transformer_spec.core.case import SITES, Sizes, additive, future
 from transformer_spec.core.clause import ATTENTION, BLOCKS, POSITIONAL, Need, clause
-from transformer_spec.spec.chosen import added, equal_scores, identity_weights, must_run, qkv, the_attention
+from transformer_spec.spec.chosen import (
+    added,
+    equal_scores,
+    identity_weights,
+    must_run,
+    qkv,
+    require_formula,
+    the_attention,
+)
 
 
 @clause(
@@ -35,6 +43,7 @@ def test_minus_infinity_means_true(subject, case):
 @clause("mask.floats-are-added", source="tutorial §1.1", kinds=ATTENTION, needs=[Need.CONTRACT], claims=[35])
 def test_a_float_mask_is_added_to_the_scaled_scores(subject, case):
     """Any float mask is added to the scores after they are scaled and before the softmax."""
+    require_formula(subject, case.unmasked())
     case = case.map_masks(lambda mask: case.noise(mask.double()))
     subject.assert_same(subject(case), subject.formula(case))
 

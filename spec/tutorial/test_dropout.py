@@ -5,7 +5,7 @@ import torch
 from transformer_spec.core.case import Sizes
 from transformer_spec.core.clause import ATTENTION, BLOCKS, MODEL, POSITIONAL, Need, clause
 from transformer_spec.core.compare import assert_same_distribution
-from transformer_spec.spec.chosen import identity_weights, many_draws
+from transformer_spec.spec.chosen import identity_weights, many_draws, require_formula
 
 
 def assert_dropped(dropped, whole, rate):
@@ -48,6 +48,7 @@ def test_weights_are_dropped_after_the_softmax(subject, case):
 )
 def test_one_rate_drives_every_site(subject, case):
     """One rate drives dropout on the attention weights, after the activation, and on each sublayer's output."""
+    require_formula(subject, case.unmasked())
     case = many_draws(subject, case.seed)
     with subject.training(case.seed), torch.no_grad():
         assert_same_distribution(subject(case), subject.formula(case, subject.dropout))

@@ -20,8 +20,8 @@ class Row:
     failing: list[str]
     named: bool  # whether its own clause catches it
     translations: bool
-    allclose: bool
-    masked_allclose: bool
+    allclose: bool | None  # None where torch.nn has no twin
+    masked_allclose: bool | None
 
 
 def is_tried(clause, entry, thorough):
@@ -34,12 +34,13 @@ def measure(index, thorough):
     entry = FAULTS[index]
     tried = [clause for clause in clauses().values() if is_tried(clause, entry, thorough)]
     failing = [clause.id for clause in tried if catches(clause, entry)]
-    compared = rivals.allclose(entry, masked=False), rivals.allclose(entry, masked=True)
+    compared = [rivals.allclose(entry, masked) if rivals.has_twin(entry) else None for masked in (False, True)]
     return Row(failing, entry.clause in failing, rivals.two_translations(entry), *compared)
 
 
 def show_faults(pool, names):
-    if rivals.two_translations(BASE) or any(rivals.allclose(entry, masked=True) for entry in REWRITES):
+    twinned = filter(rivals.has_twin, REWRITES)
+    if rivals.two_translations(BASE) or any(rivals.allclose(entry, masked=True) for entry in twinned):
         sys.exit("A rival test fails on correct code, so its catches would mean nothing.")
     chosen = [index for index, entry in enumerate(FAULTS) if not names or entry.name in names]
     rows = {}
@@ -48,7 +49,8 @@ def show_faults(pool, names):
         entry, rows[FAULTS[index]] = FAULTS[index], row
         by = entry.clause if row.named else f"MISSED by {entry.clause}"
         sentences = "caught" if row.translations else "."
-        allclose = "caught" if row.allclose else "with masks" if row.masked_allclose else "."
+        missed = "." if rivals.has_twin(entry) else "no twin"
+        allclose = "caught" if row.allclose else "with masks" if row.masked_allclose else missed
         print(f"{entry.name:44}{entry.tag:10}{by:44}{len(row.failing) - row.named:6}  {sentences:11}{allclose}")
         if names:
             print(f"    {entry.summary}", *row.failing, sep="\n    - ")
@@ -62,17 +64,22 @@ def show_totals(rows):
     print(f"\n{'clause':54}faults caught")
     for clause in clauses().values():
         print(f"{clause.id + ' (slow)' * clause.slow:54}{counts[clause.id]:13}")
+    twins = {entry: row for entry, row in rows.items() if rivals.has_twin(entry)}
     groups = {
-        "all": lambda entry: True,
-        "intrinsic": lambda entry: entry.tag == "intrinsic",
-        "intrinsic, in a block that torch.nn has": lambda entry: entry.tag == "intrinsic" and rivals.has_twin(entry),
+        "in a block that torch.nn has": twins.values(),
+        "  of those, intrinsic": [row for entry, row in twins.items() if entry.tag == "intrinsic"],
+        "elsewhere, with no twin to compare": [row for entry, row in rows.items() if entry not in twins],
     }
     print(f"\n{'faults of our own catalogue':42}count  clauses  two sentences  allclose  allclose with masks")
-    for title, belongs in groups.items():
-        group = [row for entry, row in rows.items() if belongs(entry)]
-        fields = {"named": 9, "translations": 15, "allclose": 10, "masked_allclose": 21}
-        totals = "".join(f"{sum(getattr(row, name) for row in group):{width}}" for name, width in fields.items())
+    for title, group in groups.items():
+        widths = {"named": 9, "translations": 15, "allclose": 10, "masked_allclose": 21}
+        totals = "".join(f"{total([getattr(row, name) for row in group]):>{width}}" for name, width in widths.items())
         print(f"{title:42}{len(group):5}{totals}")
+
+
+def total(results):
+    """A method that cannot apply has missed nothing."""
+    return "-" if None in results else sum(results)
 
 
 def on_seed(seed):

@@ -70,8 +70,6 @@ def allclose(entry, masked):
     With `masked`, compare a second one under every boolean mask that the module takes. torch's default `atol` rejects
     correct code, so it is 1e-5.
     """
-    if not has_twin(entry):
-        return True
     subject = entry.subject()
     subject.module.float().load_state_dict(entry.module().state_dict())
     case, reference = subject.case().to(torch.float32), twin(subject)

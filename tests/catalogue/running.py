@@ -6,6 +6,7 @@ import io
 import re
 
 import pytest
+from tutorial import test_edges
 
 from transformer_spec import impl
 from transformer_spec.core.clause import clauses_in
@@ -31,7 +32,7 @@ HOSTS = {
 def clauses():
     """By id, the clauses that run the tutorial's code. The quirks run only torch's, and others bring their own."""
     files = [file for file in clause_files(everything=True) if not re.search("modern|usage|quirks", file.__name__)]
-    return {clause.id: clause for file in files for clause in clauses_in(file)}
+    return {clause.id: clause for file in (*files, test_edges) for clause in clauses_in(file)}
 
 
 @functools.cache

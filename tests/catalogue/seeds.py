@@ -8,7 +8,7 @@ from transformer_spec.spec.subjects import PATHS, Shape, build
 
 
 def false_alarms(seed, rewrites):
-    """How many clauses ran, and what each one that failed said. Slow clauses keep the default sizes, as in pytest."""
+    """How many clauses ran, and what each one that failed said. Slow ones keep the default sizes, as in pytest."""
     draw = random.Random(seed).randint
     heads = draw(1, 4)
     shape = Shape(heads, draw(-(-4 // heads), 7), draw(6, 20), draw(1, 3))

@@ -1,7 +1,11 @@
-"""Edges of `impl` that the other clauses leave open. Each was found by a mutant that survived them."""
+"""Edges of `impl` that the clauses leave open. Each was found by a mutant that survived them.
+
+They are plumbing and no part of the specification. They keep the form of a clause so that a fault can name them.
+"""
 
 import inspect
 
+import pytest
 import torch
 from torch import nn
 
@@ -18,6 +22,8 @@ from transformer_spec.spec.doubles import (
     sentences,
     small_translator,
 )
+
+pytestmark = pytest.mark.no_cover  # the specification alone must cover the model
 
 LONG = 300  # CPython keeps one object for each number up to 256, so below that `is` passes for `==`
 

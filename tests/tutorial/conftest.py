@@ -1,0 +1,1 @@
+from transformer_spec.spec.hooks import impl  # noqa: F401
