@@ -15,10 +15,13 @@ from transformer_spec.spec.subjects import Shape
 def test_the_base_model_equals_torchs(subject, case):
     """At width 512, with 8 heads and 6 + 6 layers, outputs and gradients equal nn.Transformer's."""
     reference = twin(subject, share=True)
-    subject.assert_same(subject(case), reference(case))
-    for layer in range(6):  # all gradients at once would take 700 MB
-        roles = [role for role in subject.slots if role.split(".")[1] in (str(layer), "final_norm")]
-        subject.assert_same(subject.gradients(case, roles), reference.gradients(case, roles))
+    output, gradients = reference(case), reference.gradients(case)
+    attentions = [module for module in subject.module.modules() if hasattr(module, "fused")]
+    for fused in False, True:  # on one model, since building it takes as long as comparing it
+        for attention in attentions:
+            attention.fused = fused
+        subject.assert_same(subject(case), output)
+        subject.assert_same(subject.gradients(case), gradients)
 
 
 test_the_base_model_equals_torchs.shape = Shape(heads=8, head_width=64, hidden=2048, depth=6)

@@ -9,6 +9,9 @@ from transformer_spec.spec.chosen import identity_weights, must_run, qkv, the_at
 @clause(
     "shape.output-is-shaped-like-the-query",
     source="tutorial §1.1-1.4",
+    why="A residual adds the output to the input, and broadcasting can hide a wrong shape while two sizes are equal.",
+    formula="[batch, query, width] in and out, for any number of keys",
+    met_in="attention.py:MultiheadAttention.merge_heads",
     kinds=BLOCKS + POSITIONAL,
     claims=[5, 7, 30, 31, 50, 60, 73, 102],
 )
@@ -28,6 +31,9 @@ def narrow(subject):
 @clause(
     "attention.formula",
     source="tutorial §1.1; Vaswani et al. §3.2",
+    why="Nearly any mix of the values still trains, so a slip here shows only as a worse model.",
+    formula="concat_h(softmax(Q_h K_h^T / sqrt(d) + mask) V_h) W_out",
+    met_in="attention.py:attend",
     kinds=ATTENTION,
     needs=[Need.BARE],
     claims=[8, 10, 11, 14, 17, 19, 20, 21, 24, 25, 33],
@@ -48,6 +54,9 @@ def test_attention_is_the_published_formula(subject, case):
 @clause(
     "attention.scale",
     source="tutorial §1.1; Vaswani et al. §3.2.1",
+    why="Unscaled scores grow with the head width, the softmax saturates, and its gradients vanish.",
+    formula="scores = Q K^T / sqrt(d), with d = width / heads",
+    met_in="attention.py:attend",
     kinds=ATTENTION,
     needs=[Need.BARE, Need.WRITABLE],
     claims=[10],
@@ -66,6 +75,9 @@ def test_scores_are_divided_by_the_root_of_the_head_width(subject, case):
 @clause(
     "attention.heads-are-contiguous-slices",
     source="tutorial §1.1",
+    why="A reshape without its transpose has the right shape, and mixes words, rows or heads.",
+    formula="Q_h = Q[..., h d : (h + 1) d]",
+    met_in="attention.py:MultiheadAttention.split_heads",
     kinds=ATTENTION,
     needs=[Need.BARE, Need.WRITABLE],
     claims=[16, 17, 20, 24, 25],
@@ -83,6 +95,9 @@ def test_a_head_sees_only_its_own_slice(subject, case):
 @clause(
     "attention.weights-sum-to-one",
     source="tutorial §1.1, §3",
+    why="A softmax over the wrong axis, or a mask applied after it, makes the output's size depend on the padding.",
+    formula="sum over keys of weights[query, key] = 1",
+    met_in="attention.py:masked_softmax",
     kinds=ATTENTION,
     needs=[Need.BARE, Need.WRITABLE],
     claims=[11, 13, 21, 146],
@@ -102,6 +117,9 @@ def test_each_query_takes_a_weighted_average_of_the_values(subject, case):
 @clause(
     "attention.keys-are-a-set",
     source="tutorial §1.1",
+    why="Order should come only from the positions. Otherwise keys have been parted from their values.",
+    formula="attention(Q, P K, P V) = attention(Q, K, V), for any permutation P",
+    met_in="attention.py:attend",
     kinds=ATTENTION,
     needs=[Need.MEMORY, Need.UNORDERED],
     claims=[12, 90],
@@ -114,7 +132,14 @@ def test_the_order_of_the_keys_is_irrelevant(subject, case):
 
 
 @clause(
-    "attention.queries-are-answered-alone", source="tutorial §1.1", kinds=ATTENTION, needs=[Need.MEMORY], claims=[12]
+    "attention.queries-are-answered-alone",
+    source="tutorial §1.1",
+    why="If queries mix, a word can read the future around any mask, and decoding differs from training.",
+    formula="output[i] = attention(Q[i], K, V)",
+    met_in="attention.py:masked_softmax",
+    kinds=ATTENTION,
+    needs=[Need.MEMORY],
+    claims=[12],
 )
 def test_a_query_does_not_depend_on_the_others(subject, case):
     """Changing the first query leaves the answers to all other queries as they were."""
@@ -125,6 +150,9 @@ def test_a_query_does_not_depend_on_the_others(subject, case):
 @clause(
     "attention.self-attention-is-no-special-case",
     source="tutorial §1.1",
+    why="A shortcut taken when `query is key` is a second implementation, and can drift from the first.",
+    formula="attention(x, x, x) = attention(copy(x), copy(x), copy(x))",
+    met_in="attention.py:MultiheadAttention.forward",
     kinds=ATTENTION,
     needs=[Need.MEMORY, Need.BARE],
     claims=[15],

@@ -11,6 +11,9 @@ from transformer_spec.spec.chosen import quiet, require_formula, silent
 @clause(
     "layer.formula",
     source="tutorial §1.2, §1.3; Vaswani et al. §3.1",
+    why="A lost residual, norm or activation still trains in a shallow model, and fails in a deep one.",
+    formula="x = norm(x + f(x)), or x = x + f(norm(x))",
+    met_in="encoder.py:TransformerEncoderLayer.forward",
     kinds=LAYERED + ATTENTION,
     needs=[Need.ROLES],
     claims=[3, 39, 41, 42, 44, 45, 46, 47, 55, 60, 62, 66, 67, 68, 69, 70, 72, 79, 81, 82, 83, 87],
@@ -26,6 +29,9 @@ def test_sublayers_run_in_series(subject, case):
 @clause(
     "layer.residual-carries-the-input",
     source="tutorial §1.2, §1.3",
+    why="The residual is the path by which gradients reach the first layers.",
+    formula="f = 0 gives norm(x), or x where the norm is first",
+    met_in="encoder.py:TransformerEncoderLayer.forward",
     kinds=LAYERED,
     needs=[Need.TORCH, Need.WRITABLE],
     claims=[44, 62, 72, 87],
@@ -46,6 +52,9 @@ def test_with_silent_sublayers_only_the_norms_remain(subject, case):
 @clause(
     "norm.eps-is-inside-the-root",
     source="tutorial §1.2; Ba et al.",
+    why="Another eps or variance is all but invisible on ordinary inputs, and breaks weights loaded from elsewhere.",
+    formula="(x - mean) / sqrt(variance + eps) * gain + bias",
+    met_in="encoder.py:TransformerEncoderLayer",
     kinds=LAYERED,
     needs=[Need.ROLES, Need.WRITABLE],
     claims=[53],
@@ -63,6 +72,9 @@ def test_norms_are_right_on_small_inputs(subject, case):
 @clause(
     "layer.order-is-invisible-without-positions",
     source="tutorial §1.4",
+    why="A layer that sees order by itself mixes positions where it should not, often through a wrong axis.",
+    formula="layer(P x) = P layer(x), for any permutation P",
+    met_in="encoder.py:TransformerEncoderLayer.forward",
     kinds=ENCODERS + DECODERS,
     needs=[Need.UNORDERED],
     claims=[90],
@@ -73,7 +85,15 @@ def test_reordering_the_input_reorders_the_output(subject, case):
     subject.assert_same(subject(case.with_inputs(x=case.x.roll(1, 1))), subject(case).roll(1, 1))
 
 
-@clause("decoder.reads-all-of-its-memory", source="tutorial §1.3", kinds=(*DECODERS, "transformer"), claims=[63, 69])
+@clause(
+    "decoder.reads-all-of-its-memory",
+    source="tutorial §1.3",
+    why="A causal mask on cross-attention, or swapped arguments, hides part of the source from the translation.",
+    formula="x = norm(x + attention(query=x, key=memory, value=memory))",
+    met_in="decoder.py:TransformerDecoderLayer.forward",
+    kinds=(*DECODERS, "transformer"),
+    claims=[63, 69],
+)
 def test_the_first_target_sees_the_last_source(subject, case):
     """Even the first target position depends on the last source position, and on its own input."""
     case = case.unmasked()

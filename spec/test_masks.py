@@ -19,6 +19,9 @@ def real(output, case):
 @clause(
     "mask.padding-is-invisible",
     source="tutorial §3.1",
+    why="Otherwise a sentence's result depends on what else was in its batch.",
+    formula="weights[query, key] = 0 for every padded key",
+    met_in="masks.py:merge_masks",
     kinds=BLOCKS,
     needs=[Need.PADDING],
     claims=[36, 55, 60, 82, 83, 87, 148, 150],
@@ -31,6 +34,9 @@ def test_padded_keys_never_reach_the_output(subject, case):
 @clause(
     "mask.padding-equals-absence",
     source="tutorial §3.1",
+    why="Training sees padded batches and inference often single rows. They must be one function.",
+    formula="f(padded x)[real positions] = f(x)",
+    met_in="masks.py:merge_masks",
     kinds=BLOCKS,
     needs=[Need.PADDING, Need.ANY_LENGTH],
     claims=[36, 146, 148],
@@ -53,6 +59,9 @@ def test_a_padded_row_equals_the_short_row_alone(subject, case):
 @clause(
     "mask.blocked-pairs-are-invisible",
     source="tutorial §3.2",
+    why="A mask that is transposed, inverted or applied to one head looks right on square, symmetric examples.",
+    formula="mask[query, key] = -inf gives weights[query, key] = 0",
+    met_in="masks.py:merge_masks",
     kinds=ATTENTION,
     needs=[Need.PAIRS],
     claims=[34, 145, 153, 156],
@@ -68,7 +77,16 @@ def test_a_query_ignores_the_keys_that_its_mask_blocks(subject, case):
         subject.assert_same(subject(changed)[:, query], output[:, query])
 
 
-@clause("mask.the-future-is-invisible", source="tutorial §3.2", kinds=BLOCKS, needs=[Need.CAUSAL], claims=[55, 79, 158])
+@clause(
+    "mask.the-future-is-invisible",
+    source="tutorial §3.2",
+    why="A model that sees the next word learns to copy it: the loss is excellent, and generation is garbage.",
+    formula="mask[query, key] = -inf for key > query",
+    met_in="masks.py:get_upper_triangular",
+    kinds=BLOCKS,
+    needs=[Need.CAUSAL],
+    claims=[55, 79, 158],
+)
 def test_earlier_outputs_ignore_later_inputs(subject, case):
     """Under a triangular mask, the output at a position does not depend on any later position."""
     length = case.sizes.length
@@ -82,6 +100,9 @@ def test_earlier_outputs_ignore_later_inputs(subject, case):
 @clause(
     "mask.both-masks-hide-their-union",
     source="tutorial §3",
+    why="A decoder needs both at once, and one often overwrites the other.",
+    formula="mask = padding mask + pair mask",
+    met_in="masks.py:merge_masks",
     kinds=ATTENTION,
     needs=[Need.PADDING, Need.PAIRS],
     claims=[144],
@@ -99,6 +120,9 @@ def test_the_two_masks_are_independent(subject, case):
 @clause(
     "mask.holds-against-any-score",
     source="tutorial §3.1",
+    why="Scores grow during training, and a key leaks once they outgrow the fill.",
+    formula="softmax(score - inf) = 0 for any finite score",
+    met_in="masks.py:additive",
     kinds=ATTENTION,
     needs=[Need.PADDING],
     claims=[34],
@@ -114,6 +138,9 @@ def test_large_scores_do_not_break_through(subject, case):
 @clause(
     "mask.an-empty-row-stays-finite",
     source="torch.nn's layers",
+    why="The softmax of a row of -inf is NaN, and one NaN in a batch reaches every gradient.",
+    formula="weights = 0 where all keys are blocked",
+    met_in="attention.py:masked_softmax",
     kinds=BLOCKS,
     needs=[Need.PADDING],
     note="mask.empty-row",

@@ -11,7 +11,16 @@ def source_of(case):
     return "memory" if "memory" in case.inputs else "x"
 
 
-@clause("model.word-order-matters", source="tutorial §1.4, §2.2", kinds=MODEL, claims=[89, 114], slow=True)
+@clause(
+    "model.word-order-matters",
+    source="tutorial §1.4, §2.2",
+    why="A model that is blind to order still memorises a small corpus.",
+    formula="input[p] = embedding(word[p]) + PE(p)",
+    met_in="transformer.py:Transformer.forward",
+    kinds=MODEL,
+    claims=[89, 114],
+    slow=True,
+)
 def test_swapping_two_words_changes_the_prediction(subject, case):
     """Swapping the first two words of the source, or of the target, changes what is predicted after them."""
     case = unpadded(subject, case)
@@ -27,7 +36,16 @@ def unpadded(subject, case):
     return subject.case(case.seed, case.sizes, masked=False)
 
 
-@clause("model.reads-source-and-target", source="tutorial §2.2", kinds=MODEL, claims=[63, 116], slow=True)
+@clause(
+    "model.reads-source-and-target",
+    source="tutorial §2.2",
+    why="A decoder that ignores its source is still a fluent language model, and its loss still falls.",
+    formula="logits = head(decoder(target, encoder(source)))",
+    met_in="transformer.py:Transformer.forward",
+    kinds=MODEL,
+    claims=[63, 116],
+    slow=True,
+)
 def test_every_input_reaches_the_output(subject, case):
     """Other source words give another prediction, and so do other target words."""
     case, other = unpadded(subject, case), subject.case(case.seed + 1, case.sizes, masked=False)
@@ -38,6 +56,9 @@ def test_every_input_reaches_the_output(subject, case):
 @clause(
     "model.extra-padding-changes-nothing",
     source="tutorial §3.1",
+    why="Every attention that reads the source needs its padding mask, and cross-attention is often forgotten.",
+    formula="model(source + pads, target) = model(source, target)",
+    met_in="transformer.py:Transformer.forward",
     kinds=MODEL,
     needs=[Need.PADDING, Need.ANY_LENGTH],
     claims=[148],
@@ -54,6 +75,9 @@ def test_a_source_may_be_padded_to_any_length(subject, case):
 @clause(
     "model.predictions-ignore-later-words",
     source="Vaswani et al. §3.1",
+    why="One leak anywhere in the model gives each position its own label during training.",
+    formula="logits[t] = f(words[0..t])",
+    met_in="translator.py:Translator.decode",
     kinds=MODEL,
     needs=[Need.EACH_POSITION, Need.CAUSAL],
 )

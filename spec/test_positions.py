@@ -15,6 +15,9 @@ def assert_near(table, expected):
 @clause(
     "positions.formula",
     source="tutorial §1.4; Vaswani et al. §3.5",
+    why="Trained weights fit one table. Another base, order or offset silently degrades them.",
+    formula="PE(p, 2i) = sin(p / 10000^(2i/d)); PE(p, 2i + 1) = cos(p / 10000^(2i/d))",
+    met_in="positions.py:sinusoids",
     kinds=POSITIONAL,
     needs=[Need.SINUSOID],
     claims=[94, 95, 97],
@@ -24,7 +27,15 @@ def test_the_table_is_sines_and_cosines(subject, case):
     assert_near(added(subject, case), subject.table(*case.x.shape[1:]))
 
 
-@clause("positions.follow-the-word", source="tutorial §1.4", kinds=POSITIONAL, slow=True)
+@clause(
+    "positions.follow-the-word",
+    source="tutorial §1.4",
+    why="A table sliced along the batch axis still broadcasts, and gives all words of a sentence one position.",
+    formula="output[row, p] - input[row, p] = PE(p)",
+    met_in="positions.py:PositionalEncoding.forward",
+    kinds=POSITIONAL,
+    slow=True,
+)
 def test_the_encoding_depends_on_the_place_and_not_on_the_row(subject, case):
     """Every row of a batch gets the same encoding, and each place in the sentence gets its own."""
     table = added(subject, case)
@@ -32,7 +43,15 @@ def test_the_encoding_depends_on_the_place_and_not_on_the_row(subject, case):
     assert len(table[0].unique(dim=0)) == case.sizes.length, "two places get the same encoding"
 
 
-@clause("positions.are-added-to-the-input", source="tutorial §1.4", kinds=POSITIONAL, claims=[97, 103])
+@clause(
+    "positions.are-added-to-the-input",
+    source="tutorial §1.4",
+    why="The word must survive its position: a product or an overwrite loses it.",
+    formula="output = input + PE",
+    met_in="positions.py:PositionalEncoding.forward",
+    kinds=POSITIONAL,
+    claims=[97, 103],
+)
 def test_the_input_passes_unchanged(subject, case):
     """The output is the input plus a table that does not depend on it."""
     subject.assert_same(subject(case).cpu(), case.x.cpu() + added(subject, case))

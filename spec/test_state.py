@@ -7,7 +7,15 @@ from transformer_spec.core.subject import backward
 from transformer_spec.core.weights import unregistered
 
 
-@clause("call.eval-is-deterministic", source="tutorial §1.1, §1.4", kinds=KINDS, claims=[38, 104])
+@clause(
+    "call.eval-is-deterministic",
+    source="tutorial §1.1, §1.4",
+    why="Dropout that ignores the mode, or state kept between calls, makes every evaluation noisy.",
+    formula="f(x) = f(x), in eval mode",
+    met_in="attention.py:MultiheadAttention.forward",
+    kinds=KINDS,
+    claims=[38, 104],
+)
 def test_two_calls_in_eval_mode_agree(subject, case):
     """In eval mode the same input gives the same output, whatever was computed in between."""
     first = subject(case)
@@ -15,7 +23,14 @@ def test_two_calls_in_eval_mode_agree(subject, case):
     subject.assert_same(subject(case), first)
 
 
-@clause("call.inputs-are-left-alone", source="torch.nn", kinds=KINDS)
+@clause(
+    "call.inputs-are-left-alone",
+    source="torch.nn",
+    why="An operation in place corrupts the caller's tensor, which is often the residual.",
+    formula="x after f(x) = x before",
+    met_in="positions.py:PositionalEncoding.forward",
+    kinds=KINDS,
+)
 def test_a_call_does_not_write_to_its_inputs(subject, case):
     """The caller's tensors hold the same values after the call."""
     given = case.map_inputs(torch.clone)
@@ -25,7 +40,15 @@ def test_a_call_does_not_write_to_its_inputs(subject, case):
         assert torch.equal(given.inputs[stream], tensor), f"the input `{stream}` was changed"
 
 
-@clause("call.rows-are-independent", source="tutorial §1.1", kinds=KINDS, claims=[4])
+@clause(
+    "call.rows-are-independent",
+    source="tutorial §1.1",
+    why="Mixed-up batch and length axes run without an error, and let sentences read each other.",
+    formula="f(batch)[row] = f(batch[row])",
+    met_in="attention.py:MultiheadAttention.split_heads",
+    kinds=KINDS,
+    claims=[4],
+)
 def test_a_row_gives_the_same_alone_as_in_a_batch(subject, case):
     """A sentence gives the same output alone as in a batch, in whichever row it stands."""
     output, rows = subject(case), range(case.sizes.batch)
@@ -33,14 +56,26 @@ def test_a_row_gives_the_same_alone_as_in_a_batch(subject, case):
     subject.assert_same(subject(case.rows(rows[::-1])), output.flip(0))
 
 
-@clause("parameters.all-are-registered", source="torch.nn", kinds=KINDS)
+@clause(
+    "parameters.all-are-registered",
+    source="torch.nn",
+    why="Layers in a plain list run, but are never trained, moved or saved.",
+    met_in="encoder.py:TransformerEncoder",
+    kinds=KINDS,
+)
 def test_no_parameter_hides_in_a_plain_list(subject, case):
     """Every parameter is among `parameters()`, where optimisers, `to()` and `state_dict()` look for it."""
     assert not (hidden := unregistered(subject.module)), f"not registered: {', '.join(hidden)}"
 
 
 @clause(
-    "parameters.each-has-one-role", source="tutorial §1.2, §1.3", kinds=BLOCKS, needs=[Need.ROLES], claims=[58, 76, 85]
+    "parameters.each-has-one-role",
+    source="tutorial §1.2, §1.3",
+    why="`[layer] * n` repeats one layer, so the model has a fraction of the weights that it seems to have.",
+    met_in="encoder.py:TransformerEncoder",
+    kinds=BLOCKS,
+    needs=[Need.ROLES],
+    claims=[58, 76, 85],
 )
 def test_no_weight_serves_twice(subject, case):
     """No two projections, norms or layers share a weight."""
@@ -49,7 +84,13 @@ def test_no_weight_serves_twice(subject, case):
         assert (other := seen.setdefault(slot.start, role)) == role, f"{role} and {other} are one weight"
 
 
-@clause("parameters.all-are-trained", source="tutorial §2.3", kinds=BLOCKS + MODEL)
+@clause(
+    "parameters.all-are-trained",
+    source="tutorial §2.3",
+    why="A part that is built and never called, or is detached, keeps its random weights for good.",
+    met_in="decoder.py:TransformerDecoderLayer.forward",
+    kinds=BLOCKS + MODEL,
+)
 def test_every_parameter_gets_a_gradient(subject, case):
     """The output depends on every parameter, and the backward pass reaches each one."""
     exempt = {id(parameter) for parameter in subject.exempt}
@@ -59,7 +100,15 @@ def test_every_parameter_gets_a_gradient(subject, case):
     assert not (idle := [name for name in named if gradients.get(name) is None]), f"no gradient: {', '.join(idle)}"
 
 
-@clause("gradient.is-the-slope-of-the-output", source="calculus", kinds=BLOCKS + POSITIONAL, needs=[Need.FLOAT64])
+@clause(
+    "gradient.is-the-slope-of-the-output",
+    source="calculus",
+    why="A detached path gives the right outputs and the wrong updates.",
+    formula="gradient . d = (f(x + h d) - f(x - h d)) / 2h",
+    met_in="encoder.py:TransformerEncoderLayer.forward",
+    kinds=BLOCKS + POSITIONAL,
+    needs=[Need.FLOAT64],
+)
 def test_the_backward_pass_matches_a_finite_difference(subject, case):
     """The gradient of each input is the slope of the output, so no path is detached."""
     gradients, step = subject.gradients(case), 1e-8  # small enough that no ReLU changes side

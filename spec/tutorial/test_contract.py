@@ -18,6 +18,9 @@ from transformer_spec.spec.chosen import (
 @clause(
     "attention.weights-on-request",
     source="tutorial §1.1",
+    why="A picture of attention is worthless if it shows other weights than were used.",
+    formula="output_h = weights_h V_h",
+    met_in="attention.py:attend",
     kinds=ATTENTION,
     needs=[Need.WEIGHTS, Need.BARE],
     claims=[12, 20],
@@ -32,7 +35,16 @@ def test_the_returned_weights_are_the_ones_used(subject, case):
     subject.assert_same(output, torch.cat([weights[:, head] @ v for head, v in enumerate(values)], -1))
 
 
-@clause("mask.float-equals-bool", source="tutorial §3.1, §3.2", kinds=BLOCKS, needs=[Need.CONTRACT], claims=[150, 154])
+@clause(
+    "mask.float-equals-bool",
+    source="tutorial §3.1, §3.2",
+    why="Code written for torch.nn passes either type.",
+    formula="True = -inf, False = 0",
+    met_in="masks.py:additive",
+    kinds=BLOCKS,
+    needs=[Need.CONTRACT],
+    claims=[150, 154],
+)
 def test_minus_infinity_means_true(subject, case):
     """A float mask of 0 and -inf does what the boolean mask of False and True does."""
     with must_run("a call with float masks"):
@@ -40,7 +52,16 @@ def test_minus_infinity_means_true(subject, case):
     subject.assert_same(output, subject(case))
 
 
-@clause("mask.floats-are-added", source="tutorial §1.1", kinds=ATTENTION, needs=[Need.CONTRACT], claims=[35])
+@clause(
+    "mask.floats-are-added",
+    source="tutorial §1.1",
+    why="A float mask can carry a bias, which must not be scaled with the scores.",
+    formula="softmax(Q K^T / sqrt(d) + mask)",
+    met_in="attention.py:masked_softmax",
+    kinds=ATTENTION,
+    needs=[Need.CONTRACT],
+    claims=[35],
+)
 def test_a_float_mask_is_added_to_the_scaled_scores(subject, case):
     """Any float mask is added to the scores after they are scaled and before the softmax."""
     require_formula(subject, case.unmasked())
@@ -51,6 +72,8 @@ def test_a_float_mask_is_added_to_the_scaled_scores(subject, case):
 @clause(
     "mask.worked-example-padding",
     source="tutorial §3.1, figures",
+    why="These are the numbers of the tutorial's figure.",
+    met_in="attention.py:masked_softmax",
     kinds=ATTENTION,
     needs=[Need.CONTRACT],
     claims=[147, 149],
@@ -66,6 +89,8 @@ def test_two_pads_among_eight_keys(subject, case):
 @clause(
     "mask.worked-example-triangle",
     source="tutorial §3.2, figures",
+    why="These are the numbers of the tutorial's figure.",
+    met_in="attention.py:masked_softmax",
     kinds=ATTENTION,
     needs=[Need.CONTRACT],
     claims=[153, 154, 155, 156],
@@ -78,7 +103,15 @@ def test_a_triangle_over_equal_scores(subject, case):
     subject.assert_same(weights, expected.expand_as(weights))
 
 
-@clause("mask.an-empty-row-attends-to-nothing", source="torch.nn's layers", kinds=ATTENTION, needs=[Need.CONTRACT])
+@clause(
+    "mask.an-empty-row-attends-to-nothing",
+    source="torch.nn's layers",
+    why="A finite fill would spread such a query evenly over the keys that it must not see.",
+    formula="weights = 0 where all keys are blocked",
+    met_in="attention.py:masked_softmax",
+    kinds=ATTENTION,
+    needs=[Need.CONTRACT],
+)
 def test_a_query_without_keys_returns_the_output_bias(subject, case):
     """A query whose keys are all blocked gives none of them any weight."""
     site = the_attention(subject).site
@@ -86,7 +119,14 @@ def test_a_query_without_keys_returns_the_output_bias(subject, case):
     subject.assert_same(output, subject.weights()["attention.out.bias"].expand_as(output))
 
 
-@clause("mask.works-in-half-precision", source="torch.nn", kinds=ATTENTION, needs=[Need.CONTRACT])
+@clause(
+    "mask.works-in-half-precision",
+    source="torch.nn",
+    why="A fill of -1e9 overflows as soon as training uses mixed precision.",
+    met_in="masks.py:additive",
+    kinds=ATTENTION,
+    needs=[Need.CONTRACT],
+)
 def test_masking_does_not_overflow(subject, case):
     """Masks work in float16, whose range ends at 65504."""
     subject.module.half()
@@ -98,6 +138,9 @@ def test_masking_does_not_overflow(subject, case):
 @clause(
     "positions.carry-distance",
     source="tutorial §1.4",
+    why="It is the reason for sines and cosines: attention can find a word by its distance.",
+    formula="PE(p) . PE(p + k) = sum over i of cos(k / 10000^(2i/d))",
+    met_in="positions.py:sinusoids",
     kinds=POSITIONAL,
     needs=[Need.SINUSOID, Need.CONTRACT],
     claims=[93],

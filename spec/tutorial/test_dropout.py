@@ -19,6 +19,9 @@ def assert_dropped(dropped, whole, rate):
 @clause(
     "dropout.falls-on-the-attention-weights",
     source="tutorial §1.1",
+    why="Dropping scores or features in their place regularises something else, and no eval test can see it.",
+    formula="dropout(softmax(scores)) V",
+    met_in="attention.py:attend",
     kinds=ATTENTION,
     needs=[Need.CONTRACT],
     claims=[37],
@@ -41,6 +44,9 @@ def test_weights_are_dropped_after_the_softmax(subject, case):
 @clause(
     "dropout.sites-in-a-layer",
     source="tutorial §1.2, §1.3",
+    why="A missing or doubled site changes how the model trains and nothing in eval mode.",
+    formula="x = norm(x + dropout(f(x)))",
+    met_in="encoder.py:TransformerEncoderLayer.forward",
     kinds=("encoder_layer", "decoder_layer"),
     needs=[Need.CONTRACT],
     claims=[48, 49, 77],
@@ -57,6 +63,9 @@ def test_one_rate_drives_every_site(subject, case):
 @clause(
     "dropout.follows-the-positional-sum",
     source="tutorial §1.4",
+    why="Dropping the words alone would leave the positions louder in training than they are meant to be.",
+    formula="dropout(x + PE)",
+    met_in="positions.py:PositionalEncoding.forward",
     kinds=POSITIONAL,
     needs=[Need.CONTRACT],
     claims=[104],
@@ -73,6 +82,8 @@ def test_words_and_positions_are_dropped_together(subject, case):
 @clause(
     "dropout.returns-with-training",
     source="torch.nn",
+    why="A rate that is overwritten in eval mode ends all dropout at the first validation.",
+    met_in="attention.py:MultiheadAttention.forward",
     kinds=BLOCKS + POSITIONAL + MODEL,
     needs=[Need.CONTRACT],
     slow=True,
