@@ -68,6 +68,7 @@ def gate(session):
 def golden(session):
     """Retrain, rewrite golden/ and print what changed."""
     python(session, "-m", "tools.goldens")
+    python(session, "-m", "tools.modern_golden")
 
 
 @nox.session
