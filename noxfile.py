@@ -3,6 +3,7 @@
 import os
 import sys
 import tempfile
+import tomllib
 from pathlib import Path
 
 import nox
@@ -26,14 +27,18 @@ def install(session, name, *requirements):
     if stamp.exists() and stamp.read_text(encoding="utf-8") == wanted:
         return
     if not program(SHARED, "python").exists():
-        session.run(sys.executable, "-m", "venv", "--clear", SHARED)
-    session.run(program(SHARED, "python"), "-m", "pip", "install", "--quiet", TORCH, *requirements)
+        session.run(sys.executable, "-m", "venv", "--clear", SHARED, external=True)
+    session.run(program(SHARED, "python"), "-m", "pip", "install", "--quiet", TORCH, *requirements, external=True)
     stamp.write_text(wanted, encoding="utf-8")
+
+
+def install_project(session):
+    install(session, "project", "--editable", f"{ROOT}[dev]")
 
 
 def python(session, *arguments, needs=None, env=ONE_THREAD):
     """Run the shared environment's Python, with tests/ importable and the package that it `needs` installed."""
-    install(session, "project", "--editable", f"{ROOT}[dev]")
+    install_project(session)
     if needs:
         install(session, needs, needs)
     path = os.pathsep.join([str(program(SHARED, "python").parent), os.environ["PATH"]])
@@ -60,8 +65,14 @@ def coverage(session):
 
 @nox.session
 def gate(session):
-    """Everything that must hold before and after a change."""
+    """What must hold before and after a change to impl/."""
     python(session, "-m", "tools.gate")
+
+
+@nox.session
+def tests(session):
+    """The gate, and the tests of the harness, the commands and the tools."""
+    python(session, "-m", "tools.gate", "--tests")
 
 
 @nox.session
@@ -123,28 +134,60 @@ def page(session):
     python(session, "-m", "pytest", "tests/page", *session.posargs, needs="playwright")
 
 
+def use_commands(session):
+    """Each must exit with 0: the example conforms, and its refactor behaves as recorded."""
+    before, after = (f"{ROOT}/examples/refactor/{name}.py:Model" for name in ("before", "after"))
+    with tempfile.TemporaryDirectory() as folder, session.chdir(folder):
+        for arguments in ("check", before, "--html", "page.html"), ("record", before, "old"), ("verify", after, "old"):
+            session.run("transformer-spec", *arguments, env=ONE_THREAD)
+
+
 @nox.session(venv_backend="venv")
 def torch(session):
-    """Run spec/ and conformance/ on another torch: nox -s torch --force-python 3.13 -- 2.9.1"""
+    """Run the clauses, `check`, `record` and `verify` on another torch: nox -s torch --force-python 3.13 -- 2.9.1"""
     if len(session.posargs) != 1:
         session.error("name one torch version, as in: nox -s torch -- 2.9.1")
     session.install(f"torch=={session.posargs[0]}", "--editable", ".")
     session.run("pytest", "spec", "conformance", env=ONE_THREAD)
+    use_commands(session)
+
+
+@nox.session(venv_backend="venv")
+def lowest(session):
+    """Run on the lowest version of each library that pyproject.toml declares; of torch too, with `-- torch`."""
+    if session.posargs not in ([], ["torch"]):
+        session.error("the only argument is `torch`, as in: nox -s lowest -- torch")
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    floors = [each.replace(">=", "==") for each in project["dependencies"] + project["optional-dependencies"]["plot"]]
+    if not session.posargs:
+        floors = [TORCH if floor.startswith("torch==") else floor for floor in floors]
+    session.install(*floors, "beartype", "hypothesis", "--editable", ".")
+    session.run("pytest", "--quiet", "spec", "conformance", "tests/demo", env=ONE_THREAD)
+    use_commands(session)
+
+
+def site_packages(session, environment):
+    code = "import sysconfig; print(sysconfig.get_path('purelib'))"
+    return Path(session.run(program(environment, "python"), "-c", code, external=True, silent=True).strip())
 
 
 @nox.session(venv_backend="venv")
 def package(session):
     """Install a built wheel, then the last commit by its git URL, and use each outside the checkout."""
-    session.install(TORCH, "build")
-    apart = f"--confcutdir={session.virtualenv.location}"  # it lies in the checkout, whose conftest.py must not load
+    install_project(session)
+    own = Path(session.virtualenv.location)
+    # This lends the shared libraries, torch above all. It leaves out the checkout, which needs a .pth file there.
+    (site_packages(session, own) / "shared.pth").write_text(str(site_packages(session, SHARED)), encoding="utf-8")
+    session.install("build")
+    apart = f"--confcutdir={own}"  # it lies in the checkout, whose conftest.py must not load
     with tempfile.TemporaryDirectory() as outside, session.chdir(outside):
         session.run("python", "-m", "build", "--outdir", ".", ROOT, silent=True)
         for source in (str(next(Path(outside).glob("*.whl"))), f"git+{ROOT.as_uri()}"):
-            session.install(source)
+            session.install("--no-deps", "--ignore-installed", source)
             printed = session.run("transformer-demo", "demo", env={"PYTHONUTF8": "1", **ONE_THREAD}, silent=True)
             for translation in ("我 是 钢铁 侠", "我 爱 你 三 千 遍"):
                 if str(["<bos>", *translation.split(), "<eos>"]) not in printed:
                     session.error(f"installed from {source}, the demo does not print {translation}:\n{printed}")
             shipped = "transformer_spec.spec", "transformer_spec.conformance"
-            session.run("pytest", "--quiet", apart, "--pyargs", *shipped, env=ONE_THREAD)
+            session.run("python", "-m", "pytest", "--quiet", apart, "--pyargs", *shipped, env=ONE_THREAD)
             session.run("pip", "uninstall", "--yes", "--quiet", "transformer-spec")

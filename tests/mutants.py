@@ -1,4 +1,4 @@
-"""Run spec/ and conformance/ on each mutant of the model code, in a temporary copy. Run by `nox -s mutants`."""
+"""Run the clauses on each mutant of the model code, in a temporary copy. Run by `nox -s mutants`."""
 
 import argparse
 import gc
@@ -17,15 +17,16 @@ from pathlib import Path
 
 import pytest
 
+from tools.gate import model_code
 from tools.mutation import mutants_of
 
 ROOT = Path(__file__).parents[1]
 EQUIVALENTS = ROOT / "tests/tools/equivalents.toml"
 FLOOR = 95
-SUITE = ["spec", "conformance"]
+SUITE = ["spec", "conformance", "tests/tutorial"]
 SECONDS, BYTES = 60, 4 << 30  # for one test: a mutant may loop for ever, or raise a size to a power
 # Imported once here, so that no forked run pays for them. None of the project's code may be among them.
-LIBRARIES = "torch", "torch._dynamo", "torch.testing", "hypothesis.strategies", "jaxtyping", "safetensors.torch"
+LIBRARIES = "torch", "torch._dynamo", "torch.testing", "jaxtyping", "safetensors.torch"
 
 
 class Watch:
@@ -86,7 +87,8 @@ def survivors(mutants):
     if not passed:
         sys.exit(f"The clauses fail with no mutant:\n{Path('pytest.log').read_text()}")
     # Python knows a changed file by its size and its second, which two mutants may share.
-    shutil.rmtree("impl/__pycache__", ignore_errors=True)
+    for compiled in list(Path("impl").rglob("__pycache__")):
+        shutil.rmtree(compiled)
     sys.dont_write_bytecode = True
     killers = {}
     for number, mutant in enumerate(mutants, 1):
@@ -114,7 +116,8 @@ def reasons():
 
 
 def main():
-    files = {path.name: path for path in sorted((ROOT / "impl").glob("*.py"))}
+    with chdir(ROOT):
+        files = {path.relative_to("impl").as_posix(): ROOT / path for path in model_code()}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="*", metavar="FILE", help="only these files of impl/, such as masks.py")
     parser.add_argument("--sample", type=int, metavar="N", help="only N mutants, the same ones each time")
@@ -122,7 +125,7 @@ def main():
     if unknown := set(options.files) - set(files):
         parser.error(f"no such file: {', '.join(sorted(unknown))}; choose from {', '.join(files)}")
     names, why = options.files or list(files), reasons()
-    mutants = [mutant for name in names for mutant in mutants_of(files[name])]
+    mutants = [mutant for name in names for mutant in mutants_of(files[name], name)]
     stale = sorted({key for key in why if key[0] in names} - {(mutant.file, mutant.change) for mutant in mutants})
     size = len(mutants) if options.sample is None else options.sample
     if not 1 <= size <= len(mutants):

@@ -17,8 +17,9 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - { python: "3.11", session: gate }
+          - { python: "3.11", session: tests }
           - { python: "3.11", session: package }
+          - { python: "3.11", session: lowest }
           - { python: "3.13", session: torch -- 2.9.1 }
     steps:
       - uses: actions/checkout@v4

@@ -5,48 +5,61 @@ from collections.abc import Iterable
 
 from rich.text import Text
 
-from .. import runner
 from ..core.causes import Cause
 from ..core.clause import Clause, Need
 from ..judging.causes import all_causes
+from ..judging.clauses import clauses
 from ..reports.terminal import hanging
 
 CAUSES = all_causes()
+# Once published as clauses, and now tests of the tutorial's plumbing.
+MOVED = (
+    "cache.holds-with-a-single-layer",
+    "cache.one-word-takes-the-short-way",
+    "data.a-setting-is-its-exact-name",
+    "decoding.stops-at-a-long-max-length",
+    "errors.each-marker-has-its-id",
+    "greedy.stops-at-a-long-max-length",
+    "names.arguments-go-by-name",
+    "training.is-the-recipe-of-the-goldens",
+)
 
 
 def explain(id: str, width: int) -> Text:
     """A clause and a cause may share an id. Raises LookupError, with near ids, if neither has it."""
-    clauses = {clause.id: clause for clause in runner.clauses(everything=True)}
-    blocks = [_clause(clauses[id], width)] if id in clauses else []
+    if id in MOVED:
+        return _block(f"{id} (test)", [("Moved to:", ["tests/tutorial/test_edges.py, in the repository"])], width)
+    by_id = {clause.id: clause for clause in clauses(everything=True)}
+    blocks = [_clause(by_id[id], width)] if id in by_id else []
     blocks += [_cause(CAUSES[id], width)] if id in CAUSES else []
     if blocks:
         return Text("\n\n").join(blocks)
-    ids = sorted({*clauses, *CAUSES})
+    ids = sorted({*by_id, *CAUSES})
     near = [each for each in ids if id.lower() in each][:8] or difflib.get_close_matches(id.lower(), ids)
     hint = f"Did you mean {', '.join(near)}?" if near else "`transformer-spec explain` lists them all."
     raise LookupError(f"No clause or cause is called {id!r}. {hint}")
 
 
 def listing(width: int) -> Text:
-    clauses = [(clause.id, clause.statement) for clause in runner.clauses(everything=True)]
-    causes = [(id, _does(cause)) for id, cause in CAUSES.items()]
-    column = min(max(len(id) for id, _ in clauses + causes) + 4, width // 2)
+    statements = [(clause.id, clause.statement) for clause in clauses(everything=True)]
+    causes = [(id, cause.in_general) for id, cause in CAUSES.items()]
+    column = min(max(len(id) for id, _ in statements + causes) + 4, width // 2)
     blocks = []
-    for title, rows in ("Clauses", clauses), ("Causes", causes):
+    for title, rows in ("Clauses", statements), ("Causes", causes):
         lines = (hanging(id, [text], width, column, "cyan") for id, text in sorted(rows))
         blocks.append(Text("\n").join([Text(title, "bold"), *lines]))
     return Text("\n\n").join(blocks)
 
 
-def _does(cause: Cause) -> str:
-    return cause.does.replace("{}", "<...>")
-
-
 def _clause(clause: Clause, width: int) -> Text:
+    kinds = ", ".join(clause.kinds) if clause in clauses() else "this project's own code; `check` does not run it"
     rows = {
         "States:": [clause.statement],
+        "Why:": [clause.why],
+        "Formula:": [clause.formula],
+        "Met in:": [clause.met_in and f"impl/{clause.met_in}"],
         "Source:": [clause.source],
-        "Applies to:": [", ".join(clause.kinds) or "this project's own code; `check` does not run it"],
+        "Applies to:": [kinds],
         "Needs:": [need.value for need in Need if need in clause.needs],
         "Test:": [f"{clause.function.__module__}.{clause.function.__name__}"],
     }
@@ -55,8 +68,8 @@ def _clause(clause: Clause, width: int) -> Text:
 
 def _cause(cause: Cause, width: int) -> Text:
     rows = {
-        "Does:": [_does(cause)],
-        "<...> is:": [way for way in cause.ways if way and "{}" in cause.does],
+        "Does:": [cause.in_general],
+        "Such as:": [cause.seen(way).summary for way in cause.ways if way and cause.does != cause.in_general],
         "Should:": [cause.should],
         "Fix:": [cause.fix],
     }
@@ -64,5 +77,5 @@ def _cause(cause: Cause, width: int) -> Text:
 
 
 def _block(title: str, rows: Iterable[tuple[str, list[str]]], width: int) -> Text:
-    lines = (hanging(label, paragraphs, width, 14, "dim") for label, paragraphs in rows if paragraphs)
+    lines = (hanging(label, paragraphs, width, 14, "dim") for label, paragraphs in rows if any(paragraphs))
     return Text("\n").join([Text(title, "bold"), *lines])

@@ -6,12 +6,12 @@ import io
 import re
 
 import pytest
-from tutorial import test_edges
 
 from transformer_spec import impl
 from transformer_spec.core.clause import clauses_in
 from transformer_spec.judging.clauses import clause_files
 from transformer_spec.spec.subjects import build
+from tutorial import test_edges
 
 FAILURES = AssertionError, pytest.fail.Exception
 TRANSLATOR = "Translator", "Cache", "greedy_decode", "translation_loss"

@@ -56,8 +56,7 @@ class Failing:
 
 def describe(error):
     """The gist of the error and, for a crash, the last line of impl/ that it passed."""
-    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    gist = textwrap.shorten(" ".join(lines[:3]), 200)
+    gist = textwrap.shorten(str(error).partition("\n +")[0], 200)  # pytest goes on to print every operand
     if isinstance(error, AssertionError):
         return gist or "its assertion fails"
     ours = [frame for frame in traceback.extract_tb(error.__traceback__) if Path(frame.filename).is_relative_to(IMPL)]

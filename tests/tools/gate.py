@@ -1,4 +1,4 @@
-"""The regression gate, for the project in the current folder. Every step runs, and a summary says which failed."""
+"""The gate that guards impl/, for the project in the current folder. Every step runs, and a summary ends it."""
 
 import argparse
 import re
@@ -12,6 +12,8 @@ from xml.etree import ElementTree
 import coverage
 
 SPECIFICATION = Path("docs/specification.md")
+CLAUSES = "spec", "conformance", "tests/tutorial"
+LINT_IMPORTS = "from importlinter.cli import lint_imports_command; lint_imports_command()"
 
 
 @dataclass(frozen=True)
@@ -31,23 +33,27 @@ class Run:
 
 def succeeds(*arguments):
     sys.stdout.flush()
-    return subprocess.run([sys.executable, "-m", *arguments]).returncode == 0
+    return subprocess.run([sys.executable, *arguments]).returncode == 0
 
 
-def lint():
-    passed = [succeeds("ruff", "check"), succeeds("ruff", "format", "--check")]
+def lint(*folders):
+    passed = [succeeds("-m", "ruff", "check", *folders), succeeds("-m", "ruff", "format", "--check", *folders)]
     return Step("lint", all(passed), "ruff check, ruff format")
 
 
-def types():
-    return Step("types", succeeds("mypy"), "mypy")
+def types(*folders):
+    return Step("types", succeeds("-m", "mypy", *folders), "mypy")
+
+
+def imports():
+    return Step("imports", succeeds("-c", LINT_IMPORTS), "lint-imports")
 
 
 def pytest(name, *arguments):
     """The step and its runs, under coverage."""
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.xml")
-        passed = succeeds("pytest", "-q", "-n=auto", "--cov", "--cov-report=", f"--junitxml={report}", *arguments)
+        passed = succeeds("-m", "pytest", "-q", "--cov-report=", f"--junitxml={report}", *arguments)
         runs = [read_run(case) for case in ElementTree.parse(report).iter("testcase")] if report.exists() else []
     return Step(name, passed, tally(runs)), runs
 
@@ -72,7 +78,11 @@ def every_clause_ran(runs):
     if not promised:
         return Step("none missing", False, f"{SPECIFICATION} lists no clause")
     problems = [f"{id} has vanished" for id in sorted(promised - {run.clause for run in runs})]
-    problems += sorted({f"{run.clause or run.name} was skipped" for run in runs if run.outcome == "skipped"})
+    held = {run.clause for run in runs if run.outcome == "passed"}
+    skipped = [run for run in runs if run.outcome == "skipped"]
+    # A clause may find that it does not apply to one subject, as long as it holds on another.
+    unexcused = [run for run in skipped if not (run.message.startswith("not run:") and run.clause in held)]
+    problems += sorted({f"{run.clause or run.name} was skipped" for run in unexcused})
     shown = "; ".join(problems[:3]) + (f"; and {len(problems) - 3} more" if len(problems) > 3 else "")
     return Step("none missing", not problems, shown or f"all {len(promised)} published clauses ran")
 
@@ -96,30 +106,39 @@ def covered(name, floor, files):
 
 
 def model_code():
-    return sorted(Path("impl").glob("*.py"))
+    return sorted(path for path in Path("impl").rglob("*.py") if "demo" not in path.parts)
 
 
-def clause_steps():
-    step, runs = pytest("clauses", "spec", "conformance")
+def clause_steps(*measured):
+    """In one process: a second worker would cost more in imports than it saves."""
+    step, runs = pytest("clauses", *CLAUSES, *(f"--cov={folder}" for folder in measured))
     return [step, every_clause_ran(runs), goldens(runs), covered("model coverage", 100, model_code())]
 
 
 def test_steps():
     """After `clause_steps`, whose coverage they add to."""
-    step, _ = pytest("tests", "tests", "--cov-append")
+    step, _ = pytest("tests", "tests", "--ignore=tests/tutorial", "-n=auto", "--cov", "--cov-append")
     rest = {*Path("impl").rglob("*.py"), *Path("harness").rglob("*.py")} - set(model_code())
     return [step, covered("other coverage", 95, sorted(rest))]
 
 
+def reports(files=()):
+    written = [succeeds("-m", "coverage", form, *map(str, files)) for form in ("html", "xml")]
+    return Step("reports", all(written), "htmlcov/index.html, coverage.xml")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--coverage", action="store_true", help="only the clauses and their coverage of the model code")
-    if parser.parse_args().coverage:
-        steps, shown = clause_steps(), model_code()
+    scope = parser.add_mutually_exclusive_group()
+    scope.add_argument("--coverage", action="store_true", help="only the clauses and their coverage of the model code")
+    scope.add_argument("--tests", action="store_true", help="also the harness, the commands and the tools")
+    options = parser.parse_args()
+    if options.coverage:
+        steps = [*clause_steps("impl"), reports(model_code())]
+    elif options.tests:
+        steps = [lint(), types(), imports(), *clause_steps("impl", "harness"), *test_steps(), reports()]
     else:
-        steps, shown = [lint(), types(), *clause_steps(), *test_steps()], []
-    written = [succeeds("coverage", form, *map(str, shown)) for form in ("html", "xml")]
-    steps.append(Step("reports", all(written), "htmlcov/index.html, coverage.xml"))
+        steps = [lint("impl", *CLAUSES), types("impl"), *clause_steps("impl")]
     print()
     for step in steps:
         print(f"{'ok' if step.passed else 'FAILED':8}{step.name:16}{step.detail}")

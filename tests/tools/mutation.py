@@ -46,7 +46,7 @@ def mutated_sources(source):
                 yield mutate_code(source, operator, occurrence)
 
 
-def mutants_of(path):
+def mutants_of(path, name):
     """The distinct mutants that are valid Python, in the order of their lines."""
     source = path.read_text(encoding="utf-8")
     before, mutants = source.splitlines(), []
@@ -54,5 +54,5 @@ def mutants_of(path):
         after = mutated.splitlines()
         index = next(index for index, line in enumerate(after) if line != before[index])
         change = after[index] if len(after) == len(before) else f"without {before[index]}"
-        mutants.append(Mutant(path.name, index + 1, " ".join(change.split("  #")[0].split()), mutated))
+        mutants.append(Mutant(name, index + 1, " ".join(change.split("  #")[0].split()), mutated))
     return sorted(mutants, key=lambda mutant: mutant.line)

@@ -32,10 +32,18 @@ strict = true
 files = ["impl", "harness"]
 [tool.ruff.lint]
 select = ["F"]
+[tool.importlinter]
+root_packages = ["impl", "harness"]
+[[tool.importlinter.contracts]]
+name = "The harness never imports the model"
+type = "forbidden"
+source_modules = ["harness"]
+forbidden_modules = ["impl"]
 """,
     "docs/specification.md": "| `model.sign` | ... |\n| `golden.sign` | ... |\n",
     "impl/__init__.py": "",
     "impl/model.py": SIGN,
+    "tests/tutorial/__init__.py": "",
     "harness/__init__.py": "def one() -> int:\n    return 1\n",
     "spec/test_clauses.py": CLAUSES,
     "conformance/__init__.py": "",
@@ -46,7 +54,7 @@ select = ["F"]
 @pytest.fixture
 def project(tmp_path, monkeypatch):
     for name, text in PROJECT.items():
-        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     monkeypatch.chdir(tmp_path)
     # Workers and other plugins would only slow these tiny runs down.
@@ -70,18 +78,32 @@ def run(*options):
 
 
 def test_a_sound_project_passes_and_keeps_pytests_closing_lines(project):
-    code, failed, printed = run()
+    code, failed, printed = run("--tests")
     assert (code, failed) == (0, {}), printed
     assert "2 passed in" in printed and "1 passed in" in printed
     assert (project / "htmlcov/index.html").exists() and (project / "coverage.xml").exists()
 
 
 def test_every_step_outside_the_clauses_reports_its_own_failure(project):
-    edit("harness/__init__.py", "def one", "import os\n\n\ndef untyped():\n    return 0\n\n\ndef one")
+    edit("harness/__init__.py", "def one", "import impl\n\n\ndef untyped():\n    return 0\n\n\ndef one")
     edit("tests/test_harness.py", "== 1", "== 2")
-    code, failed, _ = run()
+    code, failed, _ = run("--tests")
     assert code == 1
-    assert failed.keys() == {"lint", "types", "tests", "other coverage"}
+    assert failed.keys() == {"lint", "types", "imports", "tests", "other coverage"}
+    assert run()[:2] == (0, {}), "the gate alone guards only impl/"
+
+
+def test_the_gate_holds_every_folder_of_the_model_to_lint_types_and_coverage(project):
+    (project / "impl/newer").mkdir()
+    (project / "impl/newer/__init__.py").write_text("import os\n\n\ndef untyped():\n    return 0\n")
+    code, failed, _ = run()
+    assert (code, failed.keys()) == (1, {"lint", "types", "model coverage"})
+
+
+def test_a_clause_that_does_not_apply_to_one_subject_must_hold_on_another(project):
+    others = [gate.Run("b", "golden.sign", "passed", ""), gate.Run("c", "model.sign", "skipped", "not run: no reason")]
+    assert not gate.every_clause_ran(others).passed
+    assert gate.every_clause_ran([*others, gate.Run("a", "model.sign", "passed", "")]).passed
 
 
 def test_unformatted_code_fails(project):
@@ -93,7 +115,7 @@ def test_model_code_covered_only_by_tests_outside_the_clauses_fails(project):
     edit("impl/model.py", "    return 1", "    if x == 0:\n        return 0\n    return 1")
     edit("tests/test_harness.py", "import one", "import one\nfrom impl.model import sign")
     edit("tests/test_harness.py", "one() == 1", "one() == 1 + sign(0)")
-    code, failed, _ = run()
+    code, failed, _ = run("--tests")
     assert (code, failed.keys()) == (1, {"model coverage"})
 
 

@@ -1,12 +1,13 @@
 """What the root conftest.py and pyproject.toml promise about a checkout."""
 
+import re
 import shutil
 import subprocess
 import sys
 import tomllib
 from pathlib import Path
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 CLAUSES = '''
 import pytest
 from transformer_spec.core.clause import clause
@@ -28,6 +29,15 @@ def test_skipped():
     """Nobody knows."""
     pytest.skip()
 '''
+UNSCALED = """
+import inspect
+from transformer_spec.impl import attention
+
+source = inspect.getsource(attention).replace("(q * scale)", "q")
+changed = dict(vars(attention))
+exec(compile(source, attention.__file__, "exec"), changed)
+attention.attend = changed["attend"]
+"""
 
 
 def pytest_in(folder, *arguments):
@@ -52,6 +62,23 @@ def test_verbose_output_states_each_clause_once_with_its_outcome(tmp_path):
     assert "holds    mask.good (3/3)" in printed and printed.count("This one is true.") == 1
     assert "FAILED   mask.bad (1/2)" in printed
     assert "NOT RUN  mask.skipped (0/1)" in printed
+
+
+def test_a_clause_is_selected_by_its_id():
+    code, printed = pytest_in(ROOT, "spec/test_attention.py", "-k", "attention.scale", "-v")
+    assert code == 0
+    assert "holds    attention.scale (2/2)" in printed and "2 passed" in printed
+
+
+def test_a_red_run_states_the_clauses_and_then_the_cause_once(tmp_path):
+    (tmp_path / "unscaled.py").write_text(UNSCALED)
+    plugin = "-o", f"pythonpath=tests {tmp_path}", "-p", "unscaled"
+    code, printed = pytest_in(ROOT, *plugin, "spec/test_attention.py", "spec/test_layers.py")
+    failed, cause = printed.partition("clauses that fail")[2].split("the cause")
+    assert code == 1
+    assert re.findall(r"^[\w.-]+$", failed, re.MULTILINE) == ["attention.formula", "attention.scale", "layer.formula"]
+    assert cause.count("Scores are not scaled") == 1 and "At impl/attention.py:" in cause
+    assert "tensor(" not in printed and len(printed.splitlines()) < 50
 
 
 def test_an_unusable_device_is_a_usage_error():
