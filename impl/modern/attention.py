@@ -71,4 +71,4 @@ class Attention(nn.Module):
         return output
 
     def split_heads(self, x: Tensor) -> Tensor:
-        return x.unflatten(-1, (-1, self.config.head_width)).transpose(1, 2)
+        return torch.unflatten(x, -1, (-1, self.config.head_width)).transpose(1, 2)

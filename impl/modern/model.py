@@ -51,8 +51,8 @@ class Layer(nn.Module):
 
     def forward(self, x: Tensor, key_padding_mask: Tensor | None = None, cache: Cache | None = None) -> Tensor:
         x = x + self.attention(self.attention_norm(x), key_padding_mask, cache)
-        x = x + self.feed_forward(self.feed_forward_norm(x))
-        return x  # noqa: RET504
+        output: Tensor = x + self.feed_forward(self.feed_forward_norm(x))
+        return output
 
 
 class Output(NamedTuple):
