@@ -105,6 +105,7 @@ def test_a_window_hides_exactly_what_lies_beyond_it(subject, case):
     source="Jiang et al., Mixtral of Experts §2.1",
     why="Otherwise a token's output depends on later tokens, and on the other rows of its batch.",
     formula="y = sum over the top k experts e of w_e(x) ffn_e(x)",
+    met_in="modern/experts.py:Mixture",
     kinds=BLOCKS + MODEL,
     needs=[Need.EXPERTS],
 )

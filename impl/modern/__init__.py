@@ -3,6 +3,7 @@
 from ..cache import Cache
 from .attention import Attention, rotate
 from .config import Config
+from .experts import Mixture
 from .model import Decoder, Layer, Output, RMSNorm, SwiGLU
 
-__all__ = ["Attention", "Cache", "Config", "Decoder", "Layer", "Output", "RMSNorm", "SwiGLU", "rotate"]
+__all__ = ["Attention", "Cache", "Config", "Decoder", "Layer", "Mixture", "Output", "RMSNorm", "SwiGLU", "rotate"]

@@ -1,7 +1,6 @@
 """`impl.modern` as a subject, and small decoders for the clauses about it alone."""
 
 import torch
-from torch import nn
 
 from transformer_spec.core.subject import Subject
 from transformer_spec.core.weights import randomise
@@ -10,23 +9,6 @@ from transformer_spec.spec.doubles import seeded
 from transformer_spec.spec.modern.measuring import measure
 
 SIZES = {"vocab_size": 19, "width": 10, "depth": 2, "heads": 6, "key_heads": 2, "head_width": 8, "hidden": 14}
-
-
-class Mixture(nn.Module):
-    """Each token goes to the best two of four feed-forwards. `impl.modern` has no experts, so this stands in."""
-
-    def __init__(self, config):
-        super().__init__()
-        self.router = nn.Linear(config.width, 4, bias=False)
-        self.experts = nn.ModuleList(modern.SwiGLU(config) for _ in range(4))
-
-    def shares(self, logits):
-        best, chosen = logits.topk(2)
-        return torch.zeros_like(logits).scatter(-1, chosen, best.softmax(-1))
-
-    def forward(self, x):
-        shares = self.shares(self.router(x))
-        return sum(shares[..., number, None] * expert(x) for number, expert in enumerate(self.experts))
 
 
 def small_decoder(package, seed=0, **options):
@@ -55,11 +37,11 @@ def decoder(shape, sizes, seed, package=modern):
     return as_subject(model, sizes, measured=measure(package, model))
 
 
-def with_experts(shape, sizes, seed, mixture=Mixture):
+def with_experts(shape, sizes, seed, mixture=modern.Mixture):
     model = small_decoder(modern, width=shape.width, depth=shape.depth, hidden=shape.hidden)
     with seeded(seed):
         for layer in model.layers:
-            layer.feed_forward = mixture(model.config).double()
+            layer.feed_forward = mixture(model.config, experts=4, top=2).double()
     return as_subject(model, sizes, mixtures=tuple(layer.feed_forward for layer in model.layers))
 
 

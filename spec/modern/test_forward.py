@@ -3,7 +3,7 @@
 import torch
 
 from transformer_spec.core.clause import clause
-from transformer_spec.spec.doubles import assert_equal, assert_refuses
+from transformer_spec.spec.doubles import assert_equal, assert_refuses, randomised, seeded
 from transformer_spec.spec.modern.subjects import SIZES, small_decoder, tokens
 
 LLAMA, OURS = "Touvron et al., LLaMA §2.2", "this project"
@@ -71,6 +71,22 @@ def test_the_head_is_tied_on_request(impl):
     tied, apart = small_decoder(impl.modern, tied=True), small_decoder(impl.modern)
     assert tied.head.weight is tied.embedding.weight
     assert apart.head.weight is not apart.embedding.weight
+
+
+@clause("modern.experts-are-the-routers-best", source="Jiang et al., Mixtral §2.1", met_in="modern/experts.py:Mixture")
+def test_a_mixture_weighs_the_best_experts(impl):
+    """A mixture sums a token's best experts by their renormalised probabilities, and needs at least two to choose."""
+    config = impl.modern.Config(**SIZES)
+    for experts, top in ((5, 2), (3, 3)):
+        with seeded():
+            mixture, x = randomised(impl.modern.Mixture(config, experts, top)), torch.randn(3, 7, 10).double()
+        for token, output in zip(x.flatten(0, 1), mixture(x).flatten(0, 1), strict=True):
+            odds = (mixture.router.weight @ token).exp()
+            best = odds.argsort()[-top:]
+            assert_equal(output, sum(odds[each] * mixture.experts[each](token) for each in best) / odds[best].sum())
+    for top in (1, 4):
+        message = f"top is {top}, expected 2 to experts=3; a lone share is 1 and teaches nothing"
+        assert_refuses(message, impl.modern.Mixture, config, 3, top)
 
 
 @clause("modern.refuses-bad-sizes", source=OURS, met_in="modern/config.py:Config")

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import re
 import shutil
 import sys
 from functools import partial
@@ -39,6 +40,7 @@ EDITS = [  # the clause, a piece of the source, and what takes its place
     ("modern.half-precision-keeps-positions", "dtype=precise", "dtype=x.dtype"),
     ("modern.half-precision-norm-does-not-overflow", "precise.square()", "x.square()"),
     ("modern.ties-on-request", "weight = self.head.weight", "weight.data = self.head.weight.data"),
+    ("modern.experts-are-the-routers-best", "topk(self.top)", "topk(self.top, largest=False)"),
     ("modern.refuses-bad-sizes", "not value > 0", "value < 0"),
     ("modern.refuses-bad-arguments", "(labels[:, 1:] == IGNORED)", "(labels == IGNORED)"),
     ("modern.greedy-is-the-argmax-loop", ".logits[:, -1]", ".logits[:, 0]"),
@@ -58,12 +60,12 @@ EDITS = [  # the clause, a piece of the source, and what takes its place
 ]
 
 
-class SoftmaxOverTokens(subjects.Mixture):
+class SoftmaxOverTokens(modern.Mixture):
     def shares(self, logits):
         return super().shares(logits.softmax(-2))
 
 
-class Capacity(subjects.Mixture):
+class Capacity(modern.Mixture):
     """An expert takes twelve tokens, which only a crowd exceeds."""
 
     def shares(self, logits):
@@ -153,3 +155,9 @@ def test_a_damaged_golden_or_another_version_is_refused(folder):
     (folder / "modern.json").write_text(json.dumps({"version": 2}))
     with pytest.raises(ValueError, match="has version 2, expected 1"):
         run("golden.modern-decoder")
+
+
+def test_the_example_of_the_page_runs():
+    page = (Path(__file__).parents[2] / "docs/modern.md").read_text(encoding="utf-8")
+    (example,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    exec(example, {})
