@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from common.measure import Figure, Work, report, time_ratio
 from common.reference import TorchTranslator
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from transformer_spec.impl import Translator, greedy_decode
 from transformer_spec.impl.dictionary import EOS
@@ -27,6 +29,27 @@ def seconds_in(part: nn.Module, work: Work, runs: int) -> float:
     return (sum(ends) - sum(starts)) / runs
 
 
+def bare_products(work: Work) -> Work:
+    """The linear maps and attentions that `work` performs, on the same tensors, with nothing between them."""
+    calls = []
+
+    class Record(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function in (F.linear, F.scaled_dot_product_attention):
+                calls.append(partial(function, *args, **(kwargs or {})))
+            return function(*args, **(kwargs or {}))
+
+    with Record():
+        work()
+
+    @torch.inference_mode()
+    def replay() -> None:
+        for call in calls:
+            call()
+
+    return replay
+
+
 def figures() -> Iterator[Figure]:
     torch.manual_seed(0)
     ours = Translator(VOCABULARY, VOCABULARY, 256, 4, 3, 1024).eval()
@@ -41,6 +64,9 @@ def figures() -> Iterator[Figure]:
         yield Figure(f"decoding at batch {batch}: times faster", time_ratio(rerun, cached, pairs), "at least", target)
         in_decoder = seconds_in(theirs.core.decoder, rerun, pairs) / seconds_in(ours.decoder, cached, pairs)
         yield Figure("  without the encoder and the head, which both share", in_decoder)
+        floor = bare_products(cached)
+        yield Figure("  if it took only the time of its bare matrix products", time_ratio(rerun, floor, pairs))
+        yield Figure("  its time over that floor", time_ratio(cached, floor, pairs))
 
 
 if __name__ == "__main__":

@@ -1,8 +1,10 @@
 """The `transformer-demo` command."""
 
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
@@ -19,6 +21,7 @@ from .corpus import decode, read_pairs
 from .errors import InputError
 from .examples import prepare
 from .progress import SAVE_EVERY, finish_run, open_run
+from .rows import Separator
 from .run import Recipe
 from .scores import score
 from .text import clean
@@ -64,11 +67,14 @@ def demo(
 
 @app.command()
 def train(
-    pairs: Annotated[Path, Argument(help="UTF-8 text, tab-separated or .csv: source, then target.")],
+    pairs: Annotated[Path, Argument(help="Text, tab-separated or .csv: source, then target.")],
     out: Annotated[Path, Option(metavar="DIR", help="Where the checkpoint goes.")],
     test: Annotated[Path | None, Option(metavar="FILE", help="Pairs on which to print BLEU and chrF.")] = None,
     header: Annotated[bool, Option("--header", help="Skip the first row of each file.")] = False,
     swap: Annotated[bool, Option("--swap", help="Translate from the second column to the first.")] = False,
+    columns: Annotated[str | None, Option(metavar="S,T", help="The source's and the target's column, from 1.")] = None,
+    encoding: Annotated[str, Option(help="Of both files, such as gbk or utf-16.")] = "utf-8",
+    separator: Annotated[Separator | None, Option(help="By default tab, and in a .csv whichever it has.")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Start anew, replacing the checkpoint in DIR.")] = False,
     steps: Annotated[int, Option(min=1, max=10**9, help="Optimiser steps.")] = Recipe.steps,
     width: Annotated[int, Option(min=4, max=2048, help="Size of a word vector, a multiple of 4.")] = Recipe.width,
@@ -84,9 +90,11 @@ def train(
         if width % Recipe.heads:
             raise InputError(f"--width is {width}, expected a multiple of {Recipe.heads}")
         where = _device(device)
-        rows = read_pairs(pairs, header=header, swap=swap)
+        chosen = None if columns is None else _columns(columns)
+        read = partial(read_pairs, header=header, swap=swap, columns=chosen, encoding=encoding, separator=separator)
+        rows = read(pairs)
         examples = prepare(rows, max_length)
-        test_pairs = read_pairs(test, header=header, swap=swap) if test else []  # a bad file fails before training
+        test_pairs = read(test) if test else []  # a bad file fails before training
         _say(f"First pair: {rows[0].source:.60} -> {rows[0].target:.60}")  # shows a header or swapped columns
         _say(f"{len(examples.training)} pairs for training, {len(examples.validation)} for validation.")
         if examples.too_long:
@@ -129,6 +137,13 @@ def translate(
 def _standard_input() -> Iterator[str]:
     for number, line in enumerate(sys.stdin.buffer, start=1):
         yield decode(line, "standard input", number)
+
+
+def _columns(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r" *([1-9][0-9]{0,3}) *, *([1-9][0-9]{0,3}) *", text)
+    if not match or match[1] == match[2]:
+        raise InputError(f"--columns is {text}, expected two different columns counted from 1, such as 2,4")
+    return int(match[1]), int(match[2])
 
 
 def _device(name: str) -> torch.device:

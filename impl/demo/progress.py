@@ -34,6 +34,8 @@ def open_run(directory: Path, recipe: Recipe, examples: Examples, *, overwrite: 
             f"{directory} holds another run ({'; '.join(differences)});"
             " choose another --out, or pass --overwrite to replace it"
         )
+    if run.step < recipe.steps:
+        checkpoint.save(run, directory)  # or a directory that cannot be written would cost the steps until the next
     return run
 
 

@@ -180,6 +180,11 @@ def test_long_pairs_are_counted_and_reported(tmp_path):
     [
         (["--width", 30], "--width is 30, expected a multiple of 4"),
         (["--device", "abacus"], "--device abacus cannot be used"),
+        (["--columns", "2"], "--columns is 2, expected two different columns"),
+        (["--columns", "0,1"], "--columns is 0,1, expected"),
+        (["--columns", "2,2"], "--columns is 2,2, expected"),
+        (["--encoding", "morse"], "--encoding is morse, expected"),
+        (["--encoding", "ascii"], "line 1: not ASCII"),
         (["--device", "meta"], "--device meta cannot be used"),
         (["--test", "missing\x1b.tsv"], r"missing\x1b.tsv"),
     ],
@@ -198,6 +203,76 @@ def test_a_missing_damaged_or_newer_checkpoint_is_refused(model, tmp_path):
         description = json.loads(file.metadata()["run"])
     save_file(load_file(model / checkpoint.FILE_NAME), path, {"run": json.dumps(description | {"version": 2})})
     assert_error(command("translate", "--model", tmp_path, "One."), "has format version 2, expected 1")
+
+
+def rewritten(model, folder, **changes):
+    """A copy of the checkpoint with no digest, as format 1 allows, and with changes to its header or its recipe."""
+    with safe_open(model / checkpoint.FILE_NAME, "pt") as file:
+        description = json.loads(file.metadata()["run"])
+    del description["tensor_digest"]
+    for name, value in changes.items():
+        (description if name in description else description["recipe"])[name] = value
+    save_file(load_file(model / checkpoint.FILE_NAME), folder / checkpoint.FILE_NAME, {"run": json.dumps(description)})
+    return folder
+
+
+def test_a_checkpoint_with_no_digest_still_translates(model, tmp_path):
+    assert command("translate", "--model", rewritten(model, tmp_path), "One two.").stdout == "一二。\n"
+
+
+@pytest.mark.parametrize(
+    ("has_digest", "tail", "message"),
+    [
+        (True, bytes(20_000), "its tensors are not the ones that were saved"),
+        (True, b"\1\2", "its tensors are not the ones that were saved"),
+        (False, bytes(20_000), "has a row of zeros"),
+        (False, b"\xff" * 4, "is not finite"),
+    ],
+    ids=["zeroed", "two bytes", "zeroed, no digest", "NaN, no digest"],
+)
+def test_an_overwritten_tail_is_refused(model, tmp_path, has_digest, tail, message):
+    whole = saved(model if has_digest else rewritten(model, tmp_path))
+    (tmp_path / checkpoint.FILE_NAME).write_bytes(whole[: -len(tail)] + tail)
+    assert_error(command("translate", "--model", tmp_path, "One."), message)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("step", "400", "its step is '400', expected a whole number"),
+        ("step", 401, "its step is 401"),
+        ("max_length", "6", "its max_length is '6', expected a whole number from 1"),
+        ("max_length", -5, "its max_length is -5"),
+        ("steps", None, "its steps is None"),
+        ("dropout", "none", "its dropout is 'none'"),
+        ("width", 10**6, "its width is 1000000"),
+        ("layers", 10**9, "its depth is 1000000000"),
+        ("target_tokens", ["<bos>", "<eos>", "<pad>", "<unk>", 7], "its target_tokens is"),
+        ("corpus_digest", 0, "its corpus_digest is 0"),
+        ("recipe", [], "is damaged"),
+    ],
+)
+def test_a_wrong_value_in_the_header_is_refused_by_name(model, tmp_path, name, value, message):
+    assert_error(command("translate", "--model", rewritten(model, tmp_path, **{name: value}), "One."), message)
+
+
+def test_a_folder_that_cannot_be_written_is_found_before_any_step(corpus, tmp_path, monkeypatch):
+    def interrupted(recipe, step):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(trainer, "learning_rate", interrupted)
+    assert_error(train(corpus, corpus / "out"), "the checkpoint cannot be written to")
+    assert train(corpus, tmp_path).exit_code == 130
+    (tmp_path / f"{checkpoint.FILE_NAME}.partial").mkdir()  # unlike a permission, this stops root too
+    assert_error(train(corpus, tmp_path), "the checkpoint cannot be written to")
+
+
+def test_columns_encoding_and_separator_apply_to_both_files(tmp_path):
+    pairs = tmp_path / "export.txt"
+    pairs.write_text("7;One.;8;一。\n9;Two.;10;二。\n", encoding="gbk")
+    options = "--columns", "2,4", "--encoding", "gbk", "--separator", "semicolon"
+    result = train(pairs, tmp_path, "--test", pairs, *options)
+    assert "First pair: One. -> 一。\n" in result.stderr and "(2 pairs," in result.stdout
 
 
 def test_the_learning_rate_rises_for_a_tenth_then_falls_to_zero():

@@ -1,5 +1,7 @@
 """Tokens, corpus files, batches and scores."""
 
+import csv
+import io
 from itertools import islice
 
 import pytest
@@ -90,6 +92,43 @@ def test_quotes_around_every_sentence_of_a_file_are_undone(read):
     assert read("a.tsv", quoted + "Go.\t走。\n")[0] == ('"Hi."', '"你好。"')
 
 
+@pytest.mark.parametrize("separator", ",;\t")
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+def test_a_csv_file_reads_alike_with_any_separator(read, separator, quoting):
+    pairs, text = [("Yes, yes, Tom.", "是, 是"), ("Stop; go.", "停"), *PAIRS], io.StringIO()
+    csv.writer(text, delimiter=separator, quoting=quoting).writerows(pairs)
+    assert read("a.csv", text.getvalue()) == pairs
+
+
+def test_a_doubtful_separator_must_be_named(read):
+    with pytest.raises(InputError, match="commas and semicolons both split its rows; pass --separator"):
+        read("a.csv", "Hi, Tom.;你好\n")
+    assert read("a.csv", "Hi, Tom.;你好\n", separator="semicolon") == [("Hi, Tom.", "你好")]
+    assert read("a.csv", "sep=;\r\nHi, Tom.;你好\r\n") == [("Hi, Tom.", "你好")]
+    assert read("a.txt", CSV, separator="comma") == PAIRS
+
+
+def test_a_column_of_ids_is_refused_until_the_columns_are_chosen(read):
+    export = "".join(f"{1276 + n}\t{source}\t{n}\t{target}\n" for n, (source, target) in enumerate(PAIRS))
+    for text in export, "id\tEnglish\tid\tChinese\n" + export:
+        with pytest.raises(InputError, match=r"column 1 holds numbers, .* has 1278.* --columns 2,4"):
+            read("a.tsv", text)
+    assert read("a.tsv", export, columns=(2, 4)) == PAIRS
+    assert read("a.tsv", export, columns=(4, 2), swap=True) == PAIRS
+    with pytest.raises(InputError, match="line 1: no target in column 5"):
+        read("a.tsv", export, columns=(2, 5))
+
+
+def test_numbers_may_be_sentences(read):
+    assert read("a.tsv", TSV + "42\t四十二\n")[-1] == ("42", "四十二")
+    assert read("a.tsv", "42\t四十二\n", columns=(1, 2)) == [("42", "四十二")]
+
+
+@pytest.mark.parametrize("encoding", ["gbk", "utf-16", "utf-16-le", "gb18030"])
+def test_a_named_encoding_is_read(read, encoding):
+    assert read("a.csv", CSV.encode(encoding), encoding=encoding) == PAIRS
+
+
 def test_a_title_line_does_not_pass_for_the_header(read):
     with pytest.raises(InputError, match="line 1: no target"):
         read("a.csv", "My sentences,\nEnglish,Chinese\n" + CSV, header=True)
@@ -105,12 +144,13 @@ def test_header_and_swap(read):
         ("a.tsv", "a\tb\n\nc\n", "line 3: no target; expected a source, a tab and a target"),
         ("a.tsv", "a\t \tcredit\n", "line 1: no target"),
         ("a.tsv", "\tb\n", "line 1: no source"),
-        ("a.csv", "a;b\n", "line 1: no target; expected a source, a comma and a target, but found a semicolon"),
+        ("a.csv", "a,b\nc,d\ne;f\n", "line 3: no target; expected a source, a comma and a target, but found a semic"),
+        ("a.csv", "a;b\nc\n", "line 2: no target; expected a source, a semicolon and a target"),
         ("a.txt", "a,b\n", "line 1: no target; .* but found a comma"),
         ("a.csv", '"a\nb",c\nHi, Tom.,你好\n', "line 3: 3 columns where the first row has 2; in CSV, put a sentence"),
         ("a.csv", 'a,b\n"Run," he said.,跑\n', "line 2: .* in CSV, put a sentence"),
         ("a.csv", 'a,b\n"open,c\nd,e\n', "line 2: unexpected end of data"),
-        ("a.tsv", "a\tb\nHi.\t你好\n".encode("gbk"), "line 2: not UTF-8"),
+        ("a.tsv", "a\tb\nHi.\t你好\n".encode("gbk"), "line 2: not UTF-8; .* --encoding gbk"),
         ("a.tsv", TSV.encode("utf-16"), "line 1: not UTF-8"),
         ("a.tsv", "a\tb\n".encode("utf-16-le"), "line 1: not UTF-8"),
         ("a.tsv", "", "is empty"),
