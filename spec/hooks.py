@@ -21,7 +21,7 @@ from transformer_spec.spec.subjects import SUBJECTS
 
 __all__ = ["impl", "pytest_collection_finish", "pytest_generate_tests", "pytest_itemcollected", "pytest_pyfunc_call"]
 
-idle = {}  # by builder and example: a subject, its tensors, and their first values
+idle = {}  # by builder and example: a subject, its case, the tensors of both, and their first values
 
 
 @pytest.fixture(scope="session")
@@ -55,8 +55,8 @@ def pytest_pyfunc_call(pyfuncitem):
     examples, excuses = [USUAL] if clause.slow else EXAMPLES, []
     for example in examples:
         try:
-            with lent(builder, example, device) as subject:
-                clause.function(subject, subject.case(example.seed))
+            with lent(builder, example, device) as (subject, case):
+                clause.function(subject, case)
         except NotRun as excuse:
             excuses.append(excuse)
         except Exception as error:
@@ -78,13 +78,15 @@ def suits(subject, clause):
 
 @contextmanager
 def lent(builder, example, device):
-    """Building takes longer than most clauses do, so a subject that passed with its weights intact serves again."""
+    """Building takes longer than most clauses do, so a subject and case that passed and are intact serve again."""
     key = builder, example
     if key not in idle:
         subject = example.subject(builder, device)
+        case = subject.case(example.seed)
         tensors = [*subject.module.parameters(), *subject.module.buffers()]
-        idle[key] = subject, tensors, [tensor.detach().clone() for tensor in tensors]
-    subject, tensors, first = entry = idle.pop(key)
-    yield replace(subject)
+        tensors += [*case.inputs.values(), *case.padding.values(), *case.pairs.values()]
+        idle[key] = subject, case, tensors, [tensor.detach().clone() for tensor in tensors]
+    subject, case, tensors, first = entry = idle.pop(key)
+    yield replace(subject), case
     if all(now.dtype == then.dtype and now.equal(then) for now, then in zip(tensors, first, strict=True)):
         idle[key] = entry
