@@ -1,5 +1,8 @@
 """One pass of `impl.modern`: what it may read, its cache, its precision and the input that it refuses."""
 
+import inspect
+from dataclasses import FrozenInstanceError
+
 import torch
 
 from transformer_spec.core.clause import clause
@@ -101,6 +104,15 @@ def test_bad_sizes_are_refused(impl):
         refusals[f"{name} is 0, expected a positive number"] = {name: 0}
     for message, sizes in refusals.items():
         assert_refuses(message, impl.modern.Config, **SIZES | sizes)
+
+
+@clause("modern.sizes-are-named-and-fixed", source=OURS, met_in="modern/config.py:Config")
+def test_sizes_are_given_by_name_and_stay(impl):
+    """Sizes are given by name, so that no two are swapped, and cannot be changed once they have been checked."""
+    kinds = {parameter.kind for parameter in inspect.signature(impl.modern.Config).parameters.values()}
+    assert kinds == {inspect.Parameter.KEYWORD_ONLY}
+    config = impl.modern.Config(**SIZES)
+    assert_refuses("cannot assign to field 'heads'", setattr, config, "heads", 5, error=FrozenInstanceError)
 
 
 @clause("modern.refuses-bad-arguments", source=OURS, met_in="modern/model.py:Decoder")

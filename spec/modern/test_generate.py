@@ -45,8 +45,8 @@ def test_generation_uses_the_cache(impl):
 def test_each_row_ends_at_its_own_end_token(impl):
     """A row repeats `eos_id` once it has said it, and `generate` returns when every row has. Prompts may hold it."""
     model = small_decoder(impl.modern)
-    scripted(model, [[3, 0, 4, 5, 6, 7], [8, 9, 10, 0, 11, 12]])
-    assert model.generate(torch.tensor([[1], [0]]), 6, eos_id=0).tolist() == [[1, 3, 0, 0, 0], [0, 8, 9, 10, 0]]
+    scripted(model, [[3, 4, 0, 5, 6, 7], [8, 2, 10, 4, 11, 12]])
+    assert model.generate(torch.tensor([[1], [4]]), 6, eos_id=4).tolist() == [[1, 3, 4, 4, 4], [4, 8, 2, 10, 4]]
 
 
 @clause("modern.padded-prompts-go-on-as-alone", **ABOUT)
