@@ -1,9 +1,8 @@
 """check() on torch.nn's modules at width 512: its share of each budget, and how it grows with depth."""
 
-import resource
 from collections.abc import Iterator
 
-from common.measure import Figure, report, seconds
+from common.measure import Figure, peak_resident_bytes, report, seconds
 from torch import nn
 
 from transformer_spec import check, impl
@@ -20,7 +19,7 @@ def figures() -> Iterator[Figure]:
     yield Figure("decoder layer: time / 5 s", cost(nn.TransformerDecoderLayer(512, 8)) / 5, "at most", 1)
     shallow, deep = (cost(impl.Translator(1000, 1000, 512, 8, depth, 2048)) for depth in (2, 6))
     yield Figure("6 + 6 model: time / 30 s", deep / 30, "at most", 1)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024  # Linux counts kilobytes
+    peak = peak_resident_bytes()
     yield Figure("6 + 6 model: peak memory of the process / 3 GB", peak / 3e9, "at most", 1)
     yield Figure("time per layer, 6 + 6 against 2 + 2", deep / shallow / 3, "at most", 1.05)
 

@@ -2,6 +2,8 @@
 
 import json
 import platform
+import resource
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable
@@ -57,6 +59,12 @@ def peak_bytes(work: Work) -> int:
         held += event["args"]["Bytes"]
         peak = max(peak, held)
     return peak
+
+
+def peak_resident_bytes() -> int:
+    """The most memory that this process has held."""
+    unit = 1 if sys.platform == "darwin" else 1024  # macOS counts bytes, and Linux kilobytes
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 def report(figures: Iterable[Figure]) -> None:

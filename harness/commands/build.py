@@ -31,7 +31,7 @@ def build(value: object, hints: Mapping[str, Any]) -> Built:
     if unknown := [key for key, each in arguments.items() if each is ...]:
         if isinstance(value, type):
             raise TargetError(f"Cannot tell what to pass for {', '.join(unknown)}. Write the call out:\n{call}")
-        return Built(value, warning=f"It was read as a table of positions. If it builds a module, write {call}.")
+        return Built(value, warning=f"It was read as a function. If it builds a module, write {call}.")
     unnamed = [
         arguments.pop(key) for key in list(arguments) if parameters[key].kind is inspect.Parameter.POSITIONAL_ONLY
     ]
@@ -42,7 +42,7 @@ def build(value: object, hints: Mapping[str, Any]) -> Built:
         raise
     if isinstance(made, nn.Module):
         return Built(made, call if unnamed or arguments else None)
-    if hasattr(made, "__array__"):  # a tensor, or NumPy's
+    if hasattr(made[0] if isinstance(made, tuple) and made else made, "__array__"):  # a tensor, or NumPy's
         return Built(value)
     raise TargetError(f"{call} returned {_sort(made)}, not an nn.Module or a table of positions.")
 

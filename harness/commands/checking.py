@@ -1,26 +1,124 @@
 """The half of `transformer-spec check` that stays clear of the user's code, and of torch."""
 
-from ..reports.data import Data, failure
-from .isolation import Stopped, isolated
+import os
+import re
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ..reports.data import Data, Solution, failure, faults, listed, own, worst
+from . import pretrained
+from .errors import TargetError
+from .isolation import Stopped, isolated, stop_all
+from .loading.folders import SUFFIXES, Group, groups
 
 JOB = f"{__package__}.worker:check"
+NO_MODEL = "It defines no nn.Module class, and no function that looks like a part of a Transformer."
+PRIVATE = "optional", "outline", "standard"  # keys that pass between the two halves, and are no part of a report
 
 
-def check_target(target: str, hints: Data, timeout: float) -> list[Data]:
-    """A report on each of the target's modules. When one stops the worker, a new worker takes the rest."""
-    targets, reports = [target], list[Data]()
-    while len(reports) < len(targets):
-        try:
-            for message in isolated(JOB, target, hints, len(reports), timeout=timeout):
-                if "targets" in message:
-                    targets = message["targets"]
-                else:
-                    reports.append(message)
-        except Stopped as error:
-            reports += [failure(name, str(error)) for name in targets[len(reports) :][:1]]
-    # A feed-forward is no Transformer, but its file is not unchecked for that if a layer around it was judged.
-    owners = {part: report["name"] for report in reversed(reports) for part in report.pop("parts", [])}
-    for name, report in zip(targets, reports, strict=False):
-        owner = owners.get(name.rpartition(":")[2]) if report.pop("helper", False) else None
-        report.update(target=name, built_as=report.get("built_as"), part_of=owner, error=report.get("error"))
+@dataclass(frozen=True)
+class Run:
+    hints: Data
+    timeout: float
+    models_only: bool = False
+    solution: Solution | None = None
+    alone: bool = True
+
+
+def held_to(solution: str, run: Run) -> Run:
+    """Raises TargetError unless the solution itself is sound, since every mark rests on it."""
+    name = Path(solution).name
+    reports = _surveyed(solution, replace(run, solution=Solution(name, [])))
+    if not reports or worst(reports) not in ("conforms", "variant"):
+        said = f"`transformer-spec check {solution}` says why." if reports else NO_MODEL
+        causes = ", ".join(finding["id"] for report in own(reports) for finding in faults(report))
+        raise TargetError(f"The solution {f'deviates ({causes})' if causes else 'cannot be checked'}. {said}")
+    wanted = [report for report in reports if report.get("outline") and not report["skipped"]]
+    return replace(run, solution=Solution(name, wanted))
+
+
+def check_all(targets: Sequence[str], run: Run, jobs: int) -> Iterator[list[Data]]:
+    """The reports on each target, in order."""
+    run = replace(run, alone=jobs == 1 or len(targets) == 1)
+    pool = ThreadPoolExecutor(jobs)
+    try:
+        yield from pool.map(lambda target: check_target(target, run), targets)
+    except BaseException:  # Ctrl-C, which reaches only this thread
+        pool.shutdown(wait=False, cancel_futures=True)
+        stop_all()
+        raise
+
+
+def check_target(target: str, run: Run) -> list[Data]:
+    reports = _surveyed(target, run)
+    if run.models_only and all(report.get("optional") and report["verdict"] == "unchecked" for report in reports):
+        return []
+    reports = reports or [listed(failure(target, NO_MODEL), target)]
+    return [
+        {key: value for key, value in each.items() if key not in PRIVATE} | {"submission": target} for each in reports
+    ]
+
+
+def _surveyed(target: str, run: Run) -> list[Data]:
+    try:
+        parts = _groups(target, together=bool(run.solution))
+    except TargetError as error:
+        return [listed(failure(target, str(error)), target)]
+    reports = [report for group in parts for report in _reports(target, group, run)]
+    return _with_parts(_skipping(reports))
+
+
+def _groups(target: str, together: bool) -> Sequence[Group | None]:
+    """None for a target that names its module."""
+    if pretrained.names_one(target):
+        return [None]
+    if os.path.isdir(target):
+        found = groups(Path(target))
+        files, scripts = (tuple(file for each in found for file in getattr(each, key)) for key in ("files", "scripts"))
+        return [Group(files, scripts)] if together else found
+    if os.path.isfile(target) and not target.endswith(SUFFIXES):
+        raise TargetError(f"{target} is neither a Python file nor a notebook.")
+    source = target.removesuffix(":")
+    is_file = os.path.isfile(source) or (source.endswith(SUFFIXES) and not re.search(r"\.(py|ipynb):", source))
+    return [Group((source,))] if is_file or re.fullmatch(r"\w+(\.\w+)*", source) else [None]
+
+
+def _reports(target: str, group: Group | None, run: Run) -> list[Data]:
+    """What stops the worker ends the job, so that a hang costs one timeout."""
+    reports, doing = [], target
+    try:
+        for message in isolated(JOB, target, group, run.hints, run.solution, timeout=run.timeout, alone=run.alone):
+            if "doing" in message:
+                doing = message["doing"]
+            else:
+                reports.append(listed(message, target))
+    except Stopped as error:
+        reports.append(listed(failure(doing, str(error)), doing))
+    return reports
+
+
+def _skipping(reports: list[Data]) -> list[Data]:
+    """What holds no attention and could not be read does not count, unless there is nothing else."""
+    idle = [bool(each.get("optional")) and each["verdict"] == "unchecked" and not each["part_of"] for each in reports]
+    others = any(
+        not flag and not each["part_of"] and "outline" in each for each, flag in zip(reports, idle, strict=True)
+    )
+    return [each | {"skipped": flag and others} for each, flag in zip(reports, idle, strict=True)]
+
+
+def _with_parts(reports: list[Data]) -> list[Data]:
+    """Each report names its parts, and each fault that was given before names the report that has it."""
+    first: dict[tuple[str, str], str] = {}
+    for report in reports:
+        if report["part_of"]:
+            earlier = reports[: reports.index(report)]
+            owner = next(each for each in reversed(earlier) if each["target"].endswith(f":{report['part_of']}"))
+            owner["parts"].append(report["target"].rpartition(":")[2])
+            continue
+        for finding in faults(report):
+            lines = sorted({(place["file"], place["line"]) for place in finding["places"] if place["line"]})
+            if lines and first.setdefault((finding["id"], repr(lines)), report["target"]) != report["target"]:
+                finding["same_as"] = first[finding["id"], repr(lines)]
     return reports

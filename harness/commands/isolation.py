@@ -1,70 +1,130 @@
-"""Run a stranger's code in a process of its own, so that a crash, a hang or a patched torch touches nothing else."""
+"""Run a stranger's code in a process of its own, so that a crash, a hang or a patched torch touches nothing else.
 
+This is the command's side, and `server` is the other.
+"""
+
+import atexit
+import contextlib
 import json
-import multiprocessing
 import os
-import pkgutil
+import pickle
+import queue
 import signal
+import subprocess
 import sys
+import tempfile
 import threading
 from collections.abc import Iterator
-from multiprocessing.connection import Connection
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 
-# A fork server imports torch once for all targets. Windows has none.
-if sys.platform == "win32":
-    CONTEXT = multiprocessing.get_context("spawn")
-else:
-    CONTEXT = multiprocessing.get_context("forkserver")
+from .errors import where_it_stood
+from .server import Request
+
+GRACE = 10  # seconds. A job ends itself when its time is up, unless its code has switched that off
+START = 600  # seconds for importing torch, which no job's timeout should pay for
 
 
 class Stopped(Exception):
     """The process died or ran out of time."""
 
 
-def isolated(job: str, *arguments: Any, timeout: float) -> Iterator[Any]:
-    """What the generator `module:function` yields, as JSON. It has `timeout` seconds for each item."""
-    CONTEXT.set_forkserver_preload([job.partition(":")[0]])
-    receiver, sender = CONTEXT.Pipe(duplex=False)
-    process = CONTEXT.Process(target=_work, args=(sender, job, arguments))
-    with receiver:
-        with sender:
-            process.start()
-        try:
-            while receiver.poll(timeout):
-                if not (message := receiver.recv_bytes()):
-                    return
-                yield json.loads(message)
-            raise Stopped(f"It did not finish within {timeout:g} s. --timeout allows more.")
-        except EOFError:
-            process.join(timeout)
-            raise Stopped(f"Its process {_ending(process.exitcode or 0)}.") from None
-        finally:
-            process.kill()
-            process.join()
-            Console(stderr=True).show_cursor()  # a progress line that was cut short leaves it hidden
+@dataclass(frozen=True)
+class Server:
+    process: "subprocess.Popen[bytes]"
+    messages: "queue.Queue[dict[str, Any]]"
+
+
+IDLE: list[Server] = []  # each has imported torch, and waits for a job
+BUSY: list[Server] = []
+
+
+def isolated(job: str, *arguments: Any, timeout: float, alone: bool = True) -> Iterator[Any]:
+    """What the generator `module:function` yields, as JSON. It has `timeout` seconds for each item.
+
+    Several threads may call this at once. Their jobs are not `alone`, and get one core each and no progress line.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        dump = Path(folder, "stack")
+        dump.touch()
+        paths = [path for path in sys.path if path]
+        request = Request(job, arguments, timeout, str(dump), os.getcwd(), paths, dict(os.environ), alone)
+        code = yield from _answers(request)
+        stack = dump.read_text(encoding="ascii", errors="replace")
+    if code is None:
+        return
+    Console(stderr=True).show_cursor()  # a progress line that was cut short leaves it hidden
+    late = code == "late" or stack.startswith("Timeout")
+    ending = f"It did not finish within {timeout:g} s. --timeout allows more." if late else _ending(code)
+    raise Stopped("\n".join([ending, *where_it_stood(stack)]))
+
+
+def _answers(request: Request) -> Any:
+    """Yields the job's items. Returns None if it finished, and otherwise its exit code or "late"."""
+    sent = pickle.dumps(request)
+    server, finished, wait, reusable = _server(), False, float(START), False
+    try:
+        assert server.process.stdin
+        with contextlib.suppress(OSError):  # a server that has died says so below
+            server.process.stdin.write(sent)
+            server.process.stdin.flush()
+        while "exit" not in (message := server.messages.get(timeout=wait)):
+            wait, finished = request.timeout + GRACE, "finished" in message
+            if "item" in message:
+                yield message["item"]
+        reusable = "ready" in message
+        return None if finished else message["exit"]
+    except queue.Empty:
+        return "late"
+    finally:
+        BUSY.remove(server)
+        if reusable:
+            IDLE.append(server)
+        else:
+            _stop(server)
+
+
+def _server() -> Server:
+    try:
+        server = IDLE.pop()
+    except IndexError:
+        # -P keeps the current folder off the path, or a tokenize.py there would replace the library's.
+        command = [sys.executable, "-P", "-c", f"from {__package__}.server import serve; serve()"]
+        server = Server(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE), queue.Queue())
+        threading.Thread(target=_listen, args=(server,), daemon=True).start()
+    BUSY.append(server)
+    return server
+
+
+def _listen(server: Server) -> None:
+    assert server.process.stdout
+    with server.process.stdout as lines:
+        for line in lines:
+            with contextlib.suppress(ValueError):  # a job may die in the middle of a line
+                server.messages.put(json.loads(line))
+    server.messages.put({"exit": server.process.wait()})
+
+
+def _stop(server: Server) -> None:
+    server.process.kill()
+    assert server.process.stdin
+    with contextlib.suppress(OSError):
+        server.process.stdin.close()  # which ends its job
+    server.process.wait()
+
+
+@atexit.register
+def stop_all() -> None:
+    """Ends every job and every server."""
+    for server in [*BUSY, *IDLE]:
+        _stop(server)
+    IDLE.clear()
 
 
 def _ending(code: int) -> str:
-    return f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
-
-
-def _work(sender: Connection, job: str, arguments: tuple[Any, ...]) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the command's to handle
-    threading.Thread(target=_leave_with_parent, daemon=True).start()
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)  # stdout is the report's
-    sys.stdout = sys.stderr
-    del sys.argv[1:]  # a script that parses its arguments must not get ours
-    sys.dont_write_bytecode = True
-    for message in pkgutil.resolve_name(job)(*arguments):
-        sender.send_bytes(json.dumps(message).encode())
-    sender.send_bytes(b"")
-
-
-def _leave_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
+    if code < 0:
+        return f"Its process was killed by signal {-code} ({signal.strsignal(-code)})."
+    return f"Its process exited with code {code}."

@@ -18,7 +18,10 @@ def width() -> int:
 
 def show(text: Text) -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # names may not fit its encoding
-    Console(soft_wrap=True).print(text)
+    console = Console(soft_wrap=True)
+    with console.capture() as capture:  # Rich itself would exit 1 on a closed pipe
+        console.print(text)
+    print(capture.get(), end="", flush=True)
 
 
 def fail(*lines: str) -> NoReturn:

@@ -15,7 +15,7 @@ from torch import nn
 
 from .errors import TargetError
 
-FORMS = "A target is file.py, file.py:EXPR or package.module:EXPR"
+FORMS = "A target is file.py, file.py:EXPR, package.module:EXPR or hf:NAME; for `check`, also a notebook or a folder"
 
 
 def split(target: str) -> tuple[str, str]:

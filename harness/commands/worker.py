@@ -1,57 +1,90 @@
 """The half of `transformer-spec check` that runs beside the user's code."""
 
-import traceback
-import warnings
+import importlib.util
+import os
+import sys
 from collections.abc import Iterator
-from types import ModuleType
+from pathlib import Path
 
 import torch
-from torch import nn
 
 from .. import runner
-from ..reports.data import Data, failure
-from .build import build
+from ..judging.likeness import differences, outline
+from ..reports.data import Data, Solution, failure
+from .building.candidates import Candidate, Form, candidates
+from .building.survey import Survey
 from .errors import TargetError, describe
-from .targets import classes, evaluate, load, split
+from .loading.folders import Group
+from .loading.program import Missing
+from .loading.project import opened
+from .resolve import resolve
+from .targets import FORMS
+from .verdicts import report_on
+
+runner.clauses()  # now: once for all jobs, and before a user's file can shadow anything that they import
 
 
-def check(target: str, hints: Data, skip: int) -> Iterator[Data]:
-    """The names of the target's modules, then a report on each but the first `skip`.
+def check(target: str, group: Group | None, hints: Data, solution: Solution | None) -> Iterator[Data]:
+    """Reports, and before any of the user's code is run, `{"doing": target}`."""
+    reports = []
+    for message in _bare(group, hints, each_alone=bool(solution)) if group else _named(target, hints):
+        reports += [] if "doing" in message else [message]
+        yield message
+    all_were_read = all("outline" in report for report in reports)
+    if solution and solution.reports and all_were_read:
+        yield differences(target, reports, solution, hints.get("allow", ())).to_dict()
 
-    A report with a verdict names the `parts` in its module. One that is merely unreadable alone is marked `helper`.
-    """
-    runner.clauses()  # now, before a user's file can shadow anything that they import
+
+def _named(target: str, hints: Data) -> Iterator[Data]:
+    """`file.py:EXPR`, or a model of transformers. It is imported and built as it was written."""
     torch.manual_seed(0)
     try:
-        source, expression = split(target)
-        module = load(source)
-        expressions = [expression] if expression else classes(module)
-        if not expressions:
-            raise TargetError(f"It defines no nn.Module class. Name what to check, as in {source}:EXPR.")
+        built = resolve(target, hints)
     except BaseException as error:  # sys.exit() included
         yield failure(target, describe(error))
         return
-    yield {"targets": [f"{source}:{each}" for each in expressions]}
-    for each in expressions[skip:]:
-        yield _report(module, each, hints)
+    yield {"doing": target}
+    report = report_on(built.module, target, hints)
+    if built.warning and report["verdict"] == "unchecked":
+        report["warnings"].append(built.warning)
+    made = type(built.module) if isinstance(built.module, torch.nn.Module) else built.module
+    yield report | {"built_as": built.call, "outline": outline(report["name"], made)}
 
 
-def _report(module: ModuleType, expression: str, hints: Data) -> Data:
+def _bare(group: Group, hints: Data, each_alone: bool) -> Iterator[Data]:
+    """A report on everything that the files define. Only what that needs is run, and it is built small."""
+    with opened() as project:
+        found: list[Candidate] = []
+        programs = []
+        for source in (*group.files, *group.scripts):
+            yield {"doing": source}
+            try:
+                programs.append(project.open(*_located(source)))
+                found += candidates(project, programs[-1], source) if source in group.files else []
+            except Exception as error:
+                yield from [failure(source, describe(error)) | {"target": source}] if source in group.files else []
+        outlines = {each.target: _outline(each) for each in found}
+        for message in Survey(project, programs, found, hints, each_alone).run():
+            yield message if "doing" in message else message | {"outline": outlines[message["target"]]}
+
+
+def _outline(candidate: Candidate) -> Data | None:
+    if candidate.form is Form.SCRIPT:
+        return None
+    return outline(candidate.name, None if isinstance(candidate.value, Missing) else candidate.value)
+
+
+def _located(source: str) -> tuple[Path, str | None]:
+    """The file, and the package that it is in if it was given as `package.module`."""
+    if os.path.isfile(source):
+        return Path(source).resolve(), None
+    if source.endswith((".py", ".ipynb")):
+        raise TargetError(f"There is no file {source}.")
+    sys.path.append(os.getcwd())
     try:
-        built = build(evaluate(module, expression), hints)
-    except BaseException as error:
-        return failure(expression, describe(error)) | {"helper": isinstance(error, TargetError)}
-    try:
-        with warnings.catch_warnings(action="ignore"):  # the report has them
-            report = runner.check(built.module, **hints)
-    except (TypeError, ValueError) as error:  # a hint that does not fit this module
-        return failure(expression, str(error))
-    except BaseException as error:
-        traceback.print_exc()
-        return failure(expression, f"The check stopped with {describe(error)}")
-    if built.warning and report.verdict == "unchecked":
-        report.warnings.append(built.warning)
-    inside = list(built.module.modules())[1:] if isinstance(built.module, nn.Module) else []
-    parts = [name for name, value in vars(module).items() if any(type(each) is value for each in inside)]
-    extra: Data = {"helper": True} if report.verdict == "unchecked" else {"parts": parts}
-    return report.to_dict(pictures=True) | {"built_as": built.call} | extra
+        spec = importlib.util.find_spec(source)
+    except ModuleNotFoundError:
+        spec = None
+    if not (spec and spec.origin and spec.origin.endswith(".py")):
+        raise TargetError(f"There is no file, folder or module {source}. {FORMS}.")
+    return Path(spec.origin), spec.parent

@@ -24,9 +24,11 @@ TEMPLATES = Environment(
 TEMPLATES.globals.update(wording=wording, with_status=data.with_status, heat_maps=heat_maps)
 
 
-def whole(reports: Sequence[Data]) -> str:
-    return TEMPLATES.get_template("page.html").render(reports=reports)
+def whole(reports: Sequence[Data], marking: bool = False) -> str:
+    return TEMPLATES.get_template("page.html").render(
+        reports=data.own(reports), skipped=wording.skipped(reports), marking=marking
+    )
 
 
 def fragment(report: Data) -> str:
-    return TEMPLATES.get_template("reports.html").render(reports=[report])
+    return TEMPLATES.get_template("reports.html").render(reports=[report], skipped="", marking=False)

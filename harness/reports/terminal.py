@@ -6,15 +6,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 
-from .data import Data, with_status
-from .wording import brief, claim, matters, score, some, spots, tally, visible
+from .data import Data, own, with_status
+from .wording import brief, claim, matters, rows, score, skipped, some, spots, tally, visible
 
 WIDTH = 120
 SPOTS = 2  # of one cause, unless verbose
 COLOURS = {
     **dict.fromkeys(("conforms", "passed"), "green"),
     **dict.fromkeys(("deviates", "fault", "failed"), "red"),
-    **dict.fromkeys(("note", "part", "not run"), "dim"),
+    **dict.fromkeys(("note", "not run"), "dim"),
     "variant": "cyan",
     "unchecked": "yellow",
 }
@@ -48,24 +48,33 @@ def report(data: Data, width: int = WIDTH, verbose: bool = False) -> Text:
     return Text("\n\n").join(block for block in blocks if block)
 
 
-def summary(reports: Sequence[Data], width: int = WIDTH) -> Text:
-    """One row for each module of a run."""
-    names = [visible(data["target"]) for data in reports]
-    column = max(map(cell_len, names))
-    rows = [Text(f"{len(reports)} modules ({tally(reports)})\n", "bold")]
-    for name, (status, reason) in zip(names, map(brief, reports), strict=True):
+def reports(found: Sequence[Data], width: int = WIDTH, verbose: bool = False) -> Text:
+    """All that one target holds."""
+    blocks = [report(data, width, verbose) for data in own(found)]
+    blocks += [hanging("Skipped:", [names], width, style="dim")] if (names := skipped(found)) else []
+    return Text("\n\n").join(blocks)
+
+
+def summary(found: Sequence[Data], width: int = WIDTH, marking: bool = False) -> Text:
+    """One row for each module of a run, or for each submission."""
+    table = {visible(name): brief(each) for name, each in rows(found, marking).items()}
+    column = max(map(cell_len, table))
+    lines = [Text(f"{tally(found, marking)}\n", "bold")]
+    for name, (status, reason) in table.items():
         row = Text.assemble((f"  {status:11}", COLOURS[status]), set_cell_size(name, column + 2), visible(reason))
         row.rstrip()
         row.truncate(max(width, column + 45), overflow="ellipsis")
-        rows.append(row)
-    return Text("\n").join(rows)
+        lines.append(row)
+    return Text("\n").join(lines)
 
 
 def _finding(finding: Data, verbose: bool) -> Iterator[str]:
     in_full = verbose or matters(finding)
     harmless = finding["severity"] != "fault" and not finding["blocks"]
     yield f"{finding['severity'].capitalize()}: {finding['summary']}" if harmless else finding["summary"]
-    if not in_full:
+    if finding.get("same_as"):
+        yield f"It is the same line as in {finding['same_as']}."
+    if not in_full or finding.get("same_as"):
         return
     yield from (finding["should"], finding["evidence"])
     yield from (f"As a result: {consequence}" for consequence in finding["consequences"])
@@ -80,6 +89,8 @@ def _finding(finding: Data, verbose: bool) -> Iterator[str]:
 def _footer(data: Data, width: int) -> Iterator[Text]:
     if data.get("built_as"):
         yield hanging("Built as:", [data["built_as"]], width, style="dim")
+    if data.get("parts"):
+        yield hanging("Judged inside it:", [", ".join(data["parts"])], width, style="dim")
     if data["reading"]:
         yield hanging("Read as:", _packed(data["reading"], width - len("  Read as: ")), width, style="dim")
     if failed := [outcome["id"] for outcome in with_status(data, "failed")]:

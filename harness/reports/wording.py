@@ -1,10 +1,12 @@
 """The sentences that the terminal and the page share."""
 
 import os
+import re
+import sys
 from collections import Counter
 from collections.abc import Sequence
 
-from .data import EXIT_CODES, Data, with_status
+from .data import EXIT_CODES, Data, by_submission, own, with_status, worst
 
 CLAIMS = {
     "conforms": "conforms to {}",
@@ -43,18 +45,39 @@ def score(report: Data) -> str:
     return f"{count(causes, 'cause')}, {clauses}" if causes else clauses
 
 
-def brief(report: Data) -> tuple[str, str]:
-    """A status and its reason, for one row among many."""
-    if report.get("part_of"):
-        return "part", f"checked only inside {report['part_of']}"
-    if report.get("error"):
-        return "unchecked", report["error"].splitlines()[0]
-    return report["verdict"], ", ".join(each["id"] for each in report["findings"] if matters(each))
+def brief(reports: Sequence[Data]) -> tuple[str, str]:
+    """The verdict on a module or a submission and its reasons, for one row among many."""
+    counted = own(reports)
+    errors = [report["error"].splitlines()[0] for report in counted if report.get("error")]
+    findings = [each for report in counted for each in report["findings"] if matters(each)]
+    ids = [each["id"] for each in sorted(findings, key=lambda each: each["severity"] != "fault")]
+    return worst(reports), ", ".join(dict.fromkeys([*ids, *errors[:1]]))
 
 
-def tally(reports: Sequence[Data]) -> str:
-    counts = Counter(brief(report)[0] for report in reports)
-    return ", ".join(f"{status}: {counts[status]}" for status in (*EXIT_CODES, "part") if counts[status])
+def first_trouble(reports: Sequence[Data]) -> str:
+    """What to look at first, with its place."""
+    for report in sorted(own(reports), key=lambda report: list(EXIT_CODES).index(report["verdict"])):
+        if report.get("error"):
+            return " ".join(report["error"].split())
+        for finding in filter(matters, report["findings"]):
+            return " ".join([finding["summary"], *(f"At {where}" for where, _ in spots(finding, 1)[:1])])
+    return ""
+
+
+def rows(reports: Sequence[Data], marking: bool) -> dict[str, list[Data]]:
+    """What a run's table has a row for: its submissions, or its modules."""
+    return by_submission(reports) if marking else {report["target"]: [report] for report in own(reports)}
+
+
+def tally(reports: Sequence[Data], marking: bool = False) -> str:
+    counts = Counter(map(worst, rows(reports, marking).values()))
+    each = ", ".join(f"{verdict}: {counts[verdict]}" for verdict in EXIT_CODES if counts[verdict])
+    return f"{count(counts.total(), 'submission' if marking else 'module')} ({each})"
+
+
+def skipped(reports: Sequence[Data]) -> str:
+    names = [report["target"].rpartition(":")[2] for report in reports if report.get("skipped")]
+    return f"{some(names, 12)} (no attention in {'it' if len(names) == 1 else 'them'})" if names else ""
 
 
 def matters(finding: Data) -> bool:
@@ -62,7 +85,22 @@ def matters(finding: Data) -> bool:
     return bool(finding["severity"] != "note" or finding["blocks"])
 
 
+def cell_name(notebook: str, number: int) -> str:
+    """What stands for the file of a cell's code. Cells count from 1, text cells included."""
+    return f"{notebook}:cell {number}"
+
+
+def split_cell(file: str) -> tuple[str, int | None]:
+    match = re.fullmatch(r"(.*\.ipynb):cell (\d+)", file, re.DOTALL)
+    return (match[1], int(match[2])) if match else (file, None)
+
+
 def location(file: str, line: int | None) -> str:
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    if shell and (
+        label := shell.compile.format_code_name(file)
+    ):  # a running notebook keeps its cells in temporary files
+        file = " ".join(label)
     return file.removeprefix(os.getcwd() + os.sep) + (f":{line}" if line else "")
 
 

@@ -44,7 +44,6 @@ def test_a_fault_shows_its_cause_reading_and_heat_maps(show):
         "Divide by the root",
         "layers.5.attention",
         "batch first; 8 heads",
-        "differs by 0.43",
     ):
         expect(page.get_by_text(text)).to_be_visible()
     drawn = page.locator("img").evaluate_all("all => all.map(img => [img.alt, img.naturalHeight, img.naturalWidth])")

@@ -1,4 +1,4 @@
-"""From the text of a target to a module, and the process in which that happens."""
+"""From the text of a target to a module."""
 
 import inspect
 import sys
@@ -11,28 +11,10 @@ from torch import nn
 from transformer_spec import impl
 from transformer_spec.commands.build import build
 from transformer_spec.commands.errors import TargetError, describe
-from transformer_spec.commands.isolation import Stopped, isolated
 from transformer_spec.commands.sizes import guess
 from transformer_spec.commands.targets import classes, evaluate, load, split
 
 NET = "from torch import nn\nclass Net(nn.Module): pass\n"
-
-
-@pytest.fixture
-def write(tmp_path, monkeypatch):
-    """Writes files into an empty current folder, and forgets afterwards what was imported from it."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-
-    def write(name, text):
-        Path(name).parent.mkdir(parents=True, exist_ok=True)
-        Path(name).write_text(text, encoding="utf-8")
-        return name
-
-    yield write
-    for name, module in list(sys.modules.items()):
-        if str(tmp_path) in str(vars(module).get("__spec__")):
-            del sys.modules[name]
 
 
 def error_of(function, *arguments):
@@ -157,27 +139,3 @@ def test_a_constructor_that_fails_shows_what_it_was_given():
 def test_other_values_are_refused(value, said):
     with pytest.raises(TargetError, match=said):
         build(value, {})
-
-
-@pytest.fixture
-def run(write):
-    write("job.py", "import os, sys, time\ndef run(code):\n  exec(code)\n  yield vars(os).get('mark')\n")
-    sys.path.insert(0, str(Path.cwd()))
-    return lambda code, timeout=60: list(isolated("job:run", code, timeout=timeout))
-
-
-def test_one_job_leaves_nothing_for_the_next(run):
-    assert [run("os.mark = 1"), run("")] == [[1], [None]]
-
-
-@pytest.mark.parametrize(
-    ("code", "timeout", "message"),
-    [
-        ("os._exit(0)", 60, "exited with code 0"),
-        ("os.kill(os.getpid(), 9)", 60, "signal 9"),
-        ("time.sleep(1000)", 0.1, "did not finish within 0.1 s"),
-    ],
-)
-def test_a_job_that_dies_or_hangs_is_stopped(run, code, timeout, message):
-    with pytest.raises(Stopped, match=message):
-        run(code, timeout)

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
+from commands.support import ATTENTION, HEAD, UNSCALED, module
 from page import samples
 from torch import nn
 
@@ -63,6 +64,39 @@ def test_a_factory_that_fails_is_called_once_and_fails_every_test(outcomes):
     calls = []
     found = outcomes(samples.conforming(), lambda: calls.append(1) or 1 / 0)
     assert endings(found) == ["ZeroDivisionError", "Failed", "Failed"] and calls == [1]
+
+
+def ending_of(test, id):
+    try:
+        test(id)
+    except BaseException as ending:
+        return f"{type(ending).__name__}: {ending}"
+
+
+def test_a_target_is_checked_in_a_process_of_its_own(write):
+    good, bad = (as_tests(write(f"{name}.py", HEAD + text)) for name, text in [("good", ATTENTION), ("bad", UNSCALED)])
+    assert [ending_of(good, id) for id in ("verdict", "attention.scale")] == [None, None]
+    assert all("attention.scale" in ending_of(bad, id) for id in ("verdict", "attention.scale"))
+
+
+@pytest.mark.parametrize(("line", "said"), [("import os; os._exit(0)", "code 0"), ("while True: pass", "work.py:1")])
+def test_an_autograder_survives_any_submission(write, line, said):
+    test = as_tests(f"{write('work.py', line)}:Attention", timeout=2)
+    for id in "verdict", "attention.scale":
+        assert ending_of(test, id).startswith("Failed") and said in ending_of(test, id)
+
+
+def test_a_target_can_be_held_to_a_solution(write, checked):
+    test = as_tests(write("work.py", HEAD + ATTENTION), like=write("solution.py", HEAD + ATTENTION + module("Block")))
+    assert "It lacks Block." in ending_of(test, "verdict")
+
+
+@pytest.mark.parametrize(
+    ("target", "options"), [(nn.Identity, {"timeout": 5}), ("a.py", {"timeout": 0}), ("a.py", {"call": print})]
+)
+def test_options_that_cannot_work_are_refused_at_once(target, options):
+    with pytest.raises((TypeError, ValueError), match=next(iter(options))):
+        as_tests(target, **options)
 
 
 def test_xdist_spreads_a_users_file(tmp_path):

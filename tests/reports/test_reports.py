@@ -99,7 +99,7 @@ def test_the_json_has_the_documented_shape():
     assert json.loads(json.dumps(data, allow_nan=False)) == data
     assert (data["version"], data["verdict"]) == (1, "deviates")
     finding = data["findings"][0]
-    manual = (Path(__file__).parents[1] / "docs/reports.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[2] / "docs/reports.md").read_text(encoding="utf-8")
     assert [
         key for key in (*data, *finding, *finding["places"][0], *data["clauses"][0]) if f"`{key}`" not in manual
     ] == []

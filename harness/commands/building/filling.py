@@ -1,0 +1,119 @@
+"""Choose the arguments that are no sizes: configurations, ready-made parts, and those whose name says nothing."""
+
+import ast
+import itertools
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from inspect import Parameter
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..loading.project import Project
+from ..loading.signs import callee
+from ..meanings import meaning
+from .calls import Call, call_of, calls_in, changed, is_module_class, parameters, settings
+from .code import Code, reach
+from .configs import configs
+
+SWITCH = re.compile(r"^(is|use|has|with|no|do|add|apply|tie|share)_|bias|causal|masked|first$|pre_?(norm|ln)|flash")
+ACTIVATION = re.compile(r"act(iv|_|$)|nonlin")
+WIDTH = object()  # stands for the model's width, until that is chosen
+ANYTHING = WIDTH, 4, 0.1, None, False
+DEEPEST = 4  # parts within parts
+
+
+@dataclass(frozen=True)
+class Filling:
+    call: Call  # only sizes are still open
+    guessed: tuple[str, ...] = ()  # the names whose values are blind guesses
+
+
+def fillings(project: Project, call: Call, classes: Mapping[str, type], known: Mapping[str, str]) -> Iterator[Filling]:
+    """The likeliest first. `classes` may serve as parts, and `known` has the meanings that were read from use."""
+    for whole in _with_objects(project, _with_forwarded(project, call), classes, DEEPEST):
+        open_ = [name for name, value in settings(whole.call) if value is ... and not (meaning(name) or name in known)]
+        options = {name: _options(name, whole.call) for name in open_}
+        for values in _nearest_first(list(options.values())):
+            chosen = dict(zip(options, values, strict=True))
+            yield Filling(_given(whole.call, chosen), (*whole.guessed, *chosen))
+
+
+def _given(call: Call, chosen: Mapping[str, Any]) -> Call:
+    return changed(call, lambda name, value, _: chosen.get(name, ...) if value is ... else value)
+
+
+def _nearest_first(options: list[list[Any]]) -> Iterator[list[Any]]:
+    """Every name at its first option, then each other option alone, then in pairs."""
+    others = [(index, value) for index, values in enumerate(options) for value in values[1:]]
+    for count in range(3):
+        for moved in map(dict, itertools.combinations(others, count)):
+            if len(moved) == count:
+                yield [moved.get(index, values[0]) for index, values in enumerate(options)]
+
+
+def _options(name: str, call: Call) -> list[Any]:
+    owners = [each.function for each in calls_in(call) if name in each.named and each.function is not dict]
+    stated = [str(parameters(each)[name].annotation) for each in owners if _has(each, name)]
+    annotation = "".join(stated[:1])
+    if "bool" in annotation or SWITCH.search(name.lower()):
+        return [True, False]
+    if ACTIVATION.search(name.lower()):
+        return ["relu", nn.ReLU(), nn.ReLU, "gelu"]
+    if "dtype" in name.lower():
+        return [torch.float32]
+    return [0.1, 1.0, 2.0] if "float" in annotation else list(ANYTHING)
+
+
+def _has(function: Any, name: str) -> bool:
+    try:
+        return name in parameters(function)
+    except ValueError:  # a class written in C
+        return False
+
+
+def _with_objects(project: Project, call: Call, classes: Mapping[str, type], depth: int) -> Iterator[Filling]:
+    """Each open argument that is a configuration or a part, filled. Only the first of them is varied."""
+    code = reach(project, call.function)
+    choices: dict[str, list[Filling]] = {}
+    for name, value in call.named.items():
+        if isinstance(value, Call) and not value.is_config:
+            choices[name] = list(itertools.islice(_with_objects(project, value, classes, depth), 1))
+        elif value is ... and code.definitions and depth and not meaning(name) and _has(call.function, name):
+            parameter = parameters(call.function)[name]
+            found = [Filling(each) for each in configs(call.function, parameter, code, [*project.programs.values()])]
+            parts = [call_of(key, classes[key]) for key in _parts(call, parameter, classes)]
+            inner = [next(_with_objects(project, each, classes, depth - 1)) for each in parts]
+            choices[name] = [replace(each, guessed=(name, *each.guessed)) for each in inner] or found
+    choices = {name: found for name, found in choices.items() if found}
+    for number in range(max(map(len, choices.values()), default=1)):
+        picks = {name: found[min(number, len(found) - 1)] for name, found in choices.items()}
+        named = call.named | {name: each.call for name, each in picks.items()}
+        untouched = all(named[name] is call.named[name] for name in picks)  # then it stays shared, if it was
+        guessed = tuple(name for each in picks.values() for name in each.guessed)
+        yield Filling(call if untouched else replace(call, named=named), guessed)
+
+
+def _parts(call: Call, parameter: Parameter, classes: Mapping[str, type]) -> list[str]:
+    """The classes that its annotation or its name points to: `layer` in `Encoder` is an `EncoderLayer`."""
+    plain = parameter.name.lower().replace("_", "").replace("attn", "attention").removeprefix("self")
+    others = [name for name, each in classes.items() if each is not call.function]
+    annotated = [name for name in others if name in re.findall(r"\w+", str(parameter.annotation))]
+    exact = [name for name in others if name.lower() in (plain, f"{call.name.lower()}{plain}")]
+    return (annotated or exact or [name for name in reversed(others) if name.lower().endswith(plain)])[:2]
+
+
+def _with_forwarded(project: Project, call: Call) -> Call:
+    """`**block_args` gets what the class that receives them requires."""
+    code: Code = reach(project, call.function)
+    starred = [name for name, each in parameters(call.function).items() if each.kind is Parameter.VAR_KEYWORD]
+    classes = {name: value for _, name, value in code.globals() if is_module_class(value)}
+    own = code.definitions[0].statement.nodes if code.definitions and starred else []
+    for node in own:
+        if isinstance(node, ast.Call) and callee(node) in classes:
+            given = [each.arg or ast.unparse(each.value) for each in node.keywords]
+            required = list(call_of("", classes[callee(node)]).named)[len(node.args) :] if starred[0] in given else []
+            call = replace(call, named={name: ... for name in required if name not in given} | call.named)
+    return call

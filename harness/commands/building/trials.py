@@ -1,0 +1,105 @@
+"""Try the ways to build a module until one gives a verdict that does not rest on how it was built."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from ...reports.data import ACCEPTED, Data, failure, faults
+from ..loading.guard import silenced
+from ..loading.program import explained
+from ..loading.project import Project
+from ..verdicts import report_on
+from .plans import Made, Plan, make
+
+MOST_CHECKS = 3
+# The findings that sizes which do not fit together can bring about.
+MISFITS = {"unchecked.uncallable", "unchecked.crash", "call.raises"}
+
+
+@dataclass(frozen=True)
+class Trial:
+    report: Data
+    made: Made | None = None
+
+
+def builds(plans: Iterable[Plan]) -> Iterator[Made | str]:
+    """Each module that can be built, or else why the first cannot. What fails when shrunk is tried as written."""
+    errors, seen = [], set()
+    for plan in plans:
+        for each in [plan] if plan.filling.guessed else [plan, plan.as_written()]:
+            if isinstance(made := _made(each), str):
+                errors.append(made)
+                continue
+            yield from [made] if made.text not in seen else []
+            seen.add(made.text)
+            break
+    yield from errors[:1] if not seen else []
+
+
+def _made(plan: Plan) -> Made | str:
+    try:
+        return make(plan)
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:
+        return explained(error)
+
+
+def judge(project: Project, name: str, built: Iterable[Made | str], hints: Data) -> Trial:
+    doubtful: list[Trial] = []
+    for made in itertools.islice(built, MOST_CHECKS):
+        if isinstance(made, str):
+            return Trial(failure(name, made))
+        trial = _at_safe_sizes(project, name, made, hints)
+        guessed = made.plan.filling.guessed
+        if trial.report["verdict"] in ACCEPTED or not (guessed or _misfits(trial.report)):
+            return trial
+        if not _misfits(trial.report) and _causes(trial) in map(_causes, doubtful):
+            return next(each for each in doubtful if _causes(each) == _causes(trial))  # whatever is guessed
+        doubtful.append(trial)
+    return _without_guesses(name, doubtful[0])
+
+
+def checked(project: Project, name: str, module: object, hints: Data) -> Data:
+    """A failure that comes of a statement which was not run is no fault of the module."""
+    project.uses_of_missing.clear()
+    with silenced():
+        report = report_on(module, name, hints)
+    if project.uses_of_missing and report["verdict"] not in ACCEPTED:
+        return failure(name, f"It needs a statement that did not run:\n{project.uses_of_missing[0]}")
+    return report
+
+
+def _at_safe_sizes(project: Project, name: str, made: Made, hints: Data) -> Trial:
+    """Shrinking must raise no alarm: `scores / 8` is right for heads of 64. So such code is judged as written."""
+    small = _trial(project, name, made, hints)
+    if small.report["verdict"] in ACCEPTED or not made.scale.replaced():
+        return small
+    if not (_misfits(small.report) or made.keeps_an_old_size()):
+        return small
+    if isinstance(wide := _made(made.plan.as_written()), str):
+        said = f"Its code may depend on its widths, and it cannot be built with them.\n{wide}"
+        return Trial(failure(name, said), made)
+    return _trial(project, name, wide, hints)
+
+
+def _trial(project: Project, name: str, made: Made, hints: Data) -> Trial:
+    with made.running():
+        return Trial(checked(project, name, made.module, hints) | {"built_as": made.text}, made)
+
+
+def _misfits(report: Data) -> bool:
+    return any(finding["id"] in MISFITS for finding in report["findings"])
+
+
+def _causes(trial: Trial) -> list[tuple[str, str]]:
+    return [(finding["id"], finding["summary"]) for finding in faults(trial.report)]
+
+
+def _without_guesses(name: str, trial: Trial) -> Trial:
+    """A guess can show that a module is sound, but not that it is faulty."""
+    guessed = trial.made.plan.filling.guessed if trial.made else ()
+    if not (guessed and trial.report["verdict"] == "deviates"):
+        return trial
+    said = f"Its verdict depends on {', '.join(guessed)}, which had to be guessed. Write the call out:"
+    return Trial(failure(name, f"{said}\n{trial.report['built_as']}"), trial.made)

@@ -1,0 +1,111 @@
+"""The command `check`. Nothing here imports torch."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.text import Text
+from typer import Argument, Option
+
+from ..reports import terminal
+from ..reports.data import EXIT_CODES, VERSION, Data, without_pictures, worst
+from ..reports.wording import rows, some, visible
+from .checking import Run, check_all, held_to
+from .errors import TargetError
+from .loading.folders import PASSED_OVER, SUFFIXES
+from .options import Allow, Heads, Kind, PadId, Timeout
+from .outputs import Outputs
+from .screen import fail, show, width
+
+MARKING = "Marking"
+MOST_JOBS = 8  # by default, as each holds a torch of its own
+Targets = Annotated[list[str], Argument(metavar="TARGET", help="A file, a notebook, a folder, file.py:EXPR or hf:NAME")]
+Page = Annotated[Path | None, Option(metavar="FILE", dir_okay=False, help="Also write a page.")]
+Like = Annotated[str | None, Option(metavar="SOLUTION", help="Hold each target to this one.", rich_help_panel=MARKING)]
+Sheet = Annotated[
+    Path | None, Option(metavar="FILE", dir_okay=False, help="Write a row for each target.", rich_help_panel=MARKING)
+]
+Feedback = Annotated[
+    Path | None, Option(metavar="DIR", file_okay=False, help="Write a page for each target.", rich_help_panel=MARKING)
+]
+Jobs = Annotated[
+    int | None, Option(min=1, max=256, metavar="N", help="Targets at once. By default one for each core, up to 8.")
+]
+
+app = typer.Typer()
+
+
+@app.command()
+def check(
+    targets: Targets,
+    as_json: Annotated[bool, Option("--json", help="Print JSON instead of text.")] = False,
+    html: Page = None,
+    verbose: Annotated[bool, Option("--verbose", "-v", help="List every clause and every place.")] = False,
+    timeout: Timeout = 300,
+    jobs: Jobs = None,
+    models_only: Annotated[bool, Option("--models-only", help="Pass over files that define no model.")] = False,
+    like: Like = None,
+    csv: Sheet = None,
+    feedback: Feedback = None,
+    kind: Kind = None,
+    heads: Heads = None,
+    pad_id: PadId = None,
+    allow: Allow = None,
+) -> None:
+    """Check models and name their faults. A target's code is executed.
+
+    From a bare path, only what the model needs is run, and it is built small.
+    EXPR is an instance, a factory, a class or a call such as "Attention(512, 8)".
+    Exits 0 if all conform or are variants, 1 if any deviates, and otherwise 2.
+    """
+    outputs, marking = Outputs(html, csv, feedback), bool(like or csv or feedback)
+    hints = {"kind": kind and kind.value, "heads": heads, "pad_id": pad_id, "allow": tuple(allow or ())}
+    run = Run(hints, timeout, models_only)
+    try:
+        outputs.prepare()
+        targets = _submissions(targets, like, feedback) if marking else targets
+        run = held_to(like, run) if like else run
+    except TargetError as error:
+        fail(str(error))
+    reports: list[Data] = []
+    for found in check_all(targets, run, jobs or min(os.cpu_count() or 1, MOST_JOBS)):
+        if found and not as_json:
+            show(Text("\n" if reports else "") + terminal.reports(found, width(), verbose))
+        reports += found
+    _conclude(reports, as_json, marking)
+    try:
+        outputs.write(reports, marking)
+    except TargetError as error:
+        fail(str(error))
+    raise typer.Exit(EXIT_CODES[worst(reports)] if reports else 0)
+
+
+def _conclude(reports: list[Data], as_json: bool, marking: bool) -> None:
+    if as_json:
+        whole = {
+            "version": VERSION,
+            "verdict": worst(reports) if reports else None,
+            "reports": [*map(without_pictures, reports)],
+        }
+        print(json.dumps(whole, indent=2))
+    elif len(rows(reports, marking)) > 1:
+        show(Text("\n") + terminal.summary(reports, width(), marking))
+
+
+def _submissions(targets: list[str], *others: str | Path | None) -> list[str]:
+    """A folder on its own holds the class's work. The solution and the feedback may lie among it."""
+    if len(targets) == 1 and os.path.isdir(targets[0]):
+        entries = [each for each in sorted(Path(targets[0]).iterdir()) if each.name[0] != "."]
+        entries = [each for each in entries if each.name not in PASSED_OVER]
+        targets = [str(each) for each in entries if each.is_dir() or each.suffix in SUFFIXES]
+        if unread := [each.name for each in entries if str(each) not in targets]:
+            print(visible(f"Passed over, as neither code nor a folder: {some(unread, 20)}"), file=sys.stderr)
+    ours = {os.path.realpath(each) for each in others if each}
+    if len(targets) > 1:
+        targets = [each for each in dict.fromkeys(targets) if os.path.realpath(each) not in ours]
+    if not targets:
+        raise TargetError("There is no submission: no Python file, notebook or folder.")
+    return targets

@@ -1,0 +1,91 @@
+"""Which files of a folder hold models, and which of them belong together. Nothing is run here."""
+
+import ast
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..errors import TargetError
+from .signs import builds, callee, definitions, looks_like_a_module, looks_like_a_part
+from .statements import Statement, read
+
+SUFFIXES = ".py", ".ipynb"
+PASSED_OVER = "__pycache__", "node_modules", "site-packages", "tests", "__MACOSX"
+MOST_FILES = 2000
+
+
+@dataclass(frozen=True)
+class Group:
+    """What one process checks."""
+
+    files: tuple[str, ...]
+    scripts: tuple[str, ...] = ()  # they import those files, and may show how their models are built
+
+
+def sources(folder: Path) -> Iterator[Path]:
+    for root, folders, files in os.walk(folder):
+        kept = (name for name in folders if name[0] != "." and name not in PASSED_OVER)
+        folders[:] = sorted(name for name in kept if not os.path.exists(Path(root, name, "pyvenv.cfg")))
+        paths = (Path(root, name) for name in sorted(files) if not name.startswith((".", "test_")))
+        yield from (path for path in paths if path.suffix in SUFFIXES and path.is_file())
+
+
+def groups(folder: Path) -> list[Group]:
+    """Each model's file with the files of its parts, the largest first."""
+    paths = list(sources(folder))
+    if len(paths) > MOST_FILES:
+        raise TargetError(f"{folder} has over {MOST_FILES:,} Python files and notebooks. Name a folder inside it.")
+    read_ = {path: _read(path) for path in paths}
+    statements = {path: each or [] for path, each in read_.items()}
+    imports = {path: set(_imported(path, each)) & statements.keys() for path, each in statements.items()}
+    classes = {
+        name for each in statements.values() for name, node in definitions(each).items() if looks_like_a_module(node)
+    }
+    left = [path for path in paths if _is_broken_model(path, read_[path]) or holds_a_model(statements[path], classes)]
+    reached = {path: _closure(path, imports) for path in paths}
+    scripts, found = [path for path in paths if path not in left], []
+    for first in sorted(left, key=lambda path: -len(reached[path])):
+        if files := [path for path in reached[first] if path in left] * (first in left):
+            left = [path for path in left if path not in files]
+            users = [path for path in scripts if first in reached[path]]
+            found.append(Group(tuple(map(str, files)), tuple(map(str, users))))
+    return found
+
+
+def holds_a_model(statements: list[Statement], classes: set[str]) -> bool:
+    """`classes` are the names of modules in other files, which this one may extend or put together."""
+    for node in definitions(statements).values():
+        uses = map(ast.unparse, node.bases) if isinstance(node, ast.ClassDef) else map(callee, builds(node))
+        if looks_like_a_module(node) or looks_like_a_part(node) or classes.intersection(uses):
+            return True
+    return False
+
+
+def _read(path: Path) -> list[Statement] | None:
+    try:
+        return read(path)
+    except (SyntaxError, ValueError, OSError, RecursionError):
+        return None
+
+
+def _is_broken_model(path: Path, statements: list[Statement] | None) -> bool:
+    """It goes to a worker, which says what is wrong with it."""
+    return statements is None and (not os.access(path, os.R_OK) or b"torch" in path.read_bytes())
+
+
+def _imported(path: Path, statements: list[Statement]) -> Iterator[Path]:
+    for node in (node for each in statements for node in each.nodes if isinstance(node, ast.Import | ast.ImportFrom)):
+        level, module = getattr(node, "level", 0), getattr(node, "module", None) or ""
+        names = [module, *(f"{module}.{alias.name}" for alias in node.names)]
+        for parts in filter(None, ([part for part in name.split(".") if part] for name in names)):
+            bases = (folder.joinpath(*parts) for folder in (path.parents[level - 1 : level] if level else path.parents))
+            files = (file for base in bases for file in (Path(f"{base}.py"), base / "__init__.py"))
+            yield from [file for file in files if file.is_file()][:1]
+
+
+def _closure(first: Path, imports: dict[Path, set[Path]]) -> list[Path]:
+    found = [first]
+    for path in found:
+        found += sorted(imports[path].difference(found))
+    return found

@@ -1,0 +1,119 @@
+"""Stop code that was only meant to define or build a model when it turns to anything else.
+
+This spares the user's time and files. It is no sandbox.
+"""
+
+import contextlib
+import functools
+import os
+import signal
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any
+
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+MOST_PARAMETERS = 60_000_000
+DOINGS = {  # by Python's audit events
+    "uses the network": "socket.connect socket.getaddrinfo socket.gethostbyname",
+    "starts a program": "os.system os.exec os.fork os.posix_spawn subprocess.Popen",
+    "loads a pickle": "pickle.find_class",
+}
+EVENTS = {event: doing for doing, events in DOINGS.items() for event in events.split()}
+CHANGES_A_FILE = {"open", "os.remove", "os.rename", "os.mkdir", "shutil.rmtree"}
+GUARDED = ContextVar("guarded", default=False)
+
+
+class Refused(BaseException):
+    """Not an Exception, so that no library catches it and tries again."""
+
+
+@contextlib.contextmanager
+def guarded(seconds: float = 0) -> Iterator[None]:
+    """Raises Refused. `seconds` limits the CPU time, where the system can."""
+    _listen()
+    token = GUARDED.set(True)
+    try:
+        with _small(), _brief(seconds), silenced():
+            yield
+    finally:
+        GUARDED.reset(token)
+
+
+@contextlib.contextmanager
+def silenced() -> Iterator[None]:
+    """What is built many times over would also print many times."""
+    with open(os.devnull, "w", encoding="utf-8") as nowhere, contextlib.redirect_stdout(nowhere):
+        yield
+
+
+@functools.cache
+def _listen() -> None:
+    tempfile.gettempdir()  # its first call writes a file
+    sys.addaudithook(_audit)
+
+
+def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+    if not GUARDED.get():
+        return
+    doing = EVENTS.get(event) or (event in CHANGES_A_FILE and _changes_a_file(event, arguments) and "changes a file")
+    if doing and not _in_a_librarys_import():
+        raise Refused(f"It {doing}, and was stopped.")
+
+
+def _changes_a_file(event: str, arguments: tuple[Any, ...]) -> bool:
+    if event == "open" and not arguments[2] & (os.O_WRONLY | os.O_RDWR):
+        return False
+    return not isinstance(arguments[0], int) and arguments[0] != os.devnull
+
+
+def _in_a_librarys_import() -> bool:
+    """Libraries fill caches and look for programs when they are imported."""
+    frame: Any = sys._getframe()
+    while frame and frame.f_code.co_name != "run_users_code":
+        if frame.f_code.co_filename == "<frozen importlib._bootstrap>":
+            return True
+        frame = frame.f_back
+    return False
+
+
+def run_users_code(function: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    """Marks the place on the stack where the user's code begins."""
+    return function(*arguments, **keywords)
+
+
+@contextlib.contextmanager
+def _small() -> Iterator[None]:
+    """A parameter is registered before it is filled, so one that is too large has cost nothing yet."""
+    sizes: dict[int, int] = {}
+
+    def count(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+        sizes[id(parameter)] = 0 if nn.parameter.is_lazy(parameter) else parameter.numel()
+        if sum(sizes.values()) > MOST_PARAMETERS:
+            raise Refused(f"It has over {MOST_PARAMETERS:,} parameters, and no way to shrink it was found.")
+
+    with register_module_parameter_registration_hook(count):
+        yield
+
+
+@contextlib.contextmanager
+def _brief(seconds: float) -> Iterator[None]:
+    if not seconds or sys.platform == "win32" or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    def stop(*_: object) -> None:
+        if not _in_a_librarys_import():
+            raise Refused(f"It computed for more than {seconds:g} s, and was stopped.")
+
+    handler = signal.signal(signal.SIGPROF, stop)
+    timer = signal.setitimer(signal.ITIMER_PROF, seconds, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, *timer)
+        signal.signal(signal.SIGPROF, handler)

@@ -1,0 +1,176 @@
+"""Hold a submission to the teacher's solution: the same modules, the same calls, and the same design."""
+
+import inspect
+from collections.abc import Iterable, Iterator
+from inspect import Parameter
+from typing import Any
+
+from ..core.causes import Cause, Finding, Place
+from ..reports.data import ACCEPTED, Data, Solution
+from ..reports.report import Outcome, Report
+
+MISSING = Cause(
+    "like.missing",
+    "It lacks {a module that the solution has}.",
+    "Every module of the solution should be there.",
+    "Write it, under that name.",
+)
+CALL = Cause(
+    "like.call",
+    "{A module does not take the solution's calls}.",
+    "It should take every call that the solution's takes.",
+    "Give it the same parameters, in the same order.",
+)
+DESIGN = Cause(
+    "like.design",
+    "{A module has another design or convention than the solution's}.",
+    "It should have the design and the conventions of the solution.",
+    "Follow the assignment there.",
+)
+BORROWED = Cause(
+    "like.borrowed",
+    "The work is done by {torch's own attention or layer}.",
+    "It should be written out, as it is in the solution.",
+    "Compute it from tensor operations.",
+)
+RENAMED = Cause(
+    "like.renamed",
+    "{Something has another name than in the solution}.",
+    "This matters only to code that uses the name.",
+    "Rename it if the assignment gives the name.",
+    "note",
+)
+UNREAD = Cause(
+    "like.unread",
+    "The design of {a module} could not be read, so it was not compared.",
+    "It should get a verdict when it is checked alone, as the solution's does.",
+    "Check that module by its name, as in file.py:Name, to see why.",
+    "note",
+    blocks=True,
+)
+CLAUSES = {
+    MISSING: "Every module of the solution is there.",
+    CALL: "Each takes the calls that the solution's takes.",
+    DESIGN: "Each has the design and the conventions of the solution's.",
+    BORROWED: "None leaves to torch's own attention or layer what the solution writes out.",
+}
+METHODS = "__init__", "forward", "encode", "decode", "generate"
+COMPUTED_BY = "computed by"
+Signature = list[list[Any]]  # a name, whether it is required, and whether it can be passed by position
+
+
+def outline(name: str, value: Any) -> Data:
+    """Its name, its line and its signatures, as plain data. `value` is a class, a function, or None if it is broken."""
+    found = {each: getattr(value, each, None) for each in METHODS} if isinstance(value, type) else {"": value}
+    methods = {each: method for each, method in found.items() if inspect.isfunction(method)}
+    calls = {each: _signature(method, is_method=bool(each)) for each, method in methods.items()}
+    own = [method.__code__ for method in methods.values() if method.__module__ == value.__module__]
+    return {"name": name, "calls": calls, "line": [own[0].co_filename, own[0].co_firstlineno] if own else []}
+
+
+def _signature(function: Any, is_method: bool) -> Signature | None:
+    """None if it takes anything."""
+    parameters = list(inspect.signature(function).parameters.values())[is_method:]
+    named = [each for each in parameters if each.kind not in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)]
+    if any(each.kind is Parameter.VAR_POSITIONAL for each in parameters):
+        return None
+    return [[each.name, each.default is each.empty, each.kind is not Parameter.KEYWORD_ONLY] for each in named]
+
+
+def differences(name: str, reports: list[Data], solution: Solution, allow: Iterable[str]) -> Report:
+    """`reports` are on the submission's modules, with an `outline` each."""
+    wanted = [each for each in solution.reports if not _name(each).startswith("_")]
+    pairs = _paired([each for each in reports if each.get("outline")], wanted)
+    absent = [_name(each) for each in wanted if not any(each is theirs for _, theirs in pairs)]
+    findings = [MISSING.seen(", ".join(absent))] if absent else []
+    said: dict[tuple[Cause, str], Finding] = {}
+    for mine, theirs in reversed(pairs):  # the innermost first, as that is where a difference comes from
+        for cause, detail in (*_names(mine, theirs), *_calls(mine, theirs), *_design(mine, theirs)):
+            place = Place("", *mine["outline"]["line"])
+            said.setdefault((cause, detail), cause.seen(detail.replace("{}", _name(mine)), "", [place]))
+    findings += said.values()
+    for finding in findings:
+        finding.severity = "variant" if finding.id in allow and finding.severity == "fault" else finding.severity
+    unread = [_name(mine) for mine, theirs in pairs if theirs["verdict"] in ACCEPTED and mine["verdict"] == "unchecked"]
+    findings += [UNREAD.seen(", ".join(unread))] if unread else []
+    clauses = [_outcome(cause, findings, unread, bool(pairs)) for cause in CLAUSES]
+    findings.sort(key=lambda finding: finding.severity == "note")
+    return Report(name, reference=solution.name, findings=findings, clauses=clauses)
+
+
+def _outcome(cause: Cause, findings: list[Finding], unread: list[str], has_pairs: bool) -> Outcome:
+    if found := [finding.summary for finding in findings if finding.cause is cause]:
+        return Outcome(cause.id, CLAUSES[cause], "failed", " ".join(found))
+    if not has_pairs or (unread and cause in (DESIGN, BORROWED)):
+        return Outcome(cause.id, CLAUSES[cause], "not run", f"{', '.join(unread) or 'no module'} was not read")
+    return Outcome(cause.id, CLAUSES[cause], "passed")
+
+
+def _name(report: Data) -> str:
+    return str(report["outline"]["name"])
+
+
+def _paired(reports: list[Data], wanted: list[Data]) -> list[tuple[Data, Data]]:
+    """By name, however it is capitalised, and what is left by its kind."""
+    matches: dict[int, Data] = {}
+    for likeness in (lambda each: _name(each).lower().replace("_", ""), lambda each: each["kind"]):
+        for number, theirs in enumerate(wanted):
+            free = [each for each in reports if not any(each is taken for taken in matches.values())]
+            fitting = [each for each in free if likeness(each) and likeness(each) == likeness(theirs)]
+            if fitting and number not in matches:
+                matches[number] = fitting[0]
+    return [(matches[number], wanted[number]) for number in sorted(matches)]
+
+
+def _names(mine: Data, theirs: Data) -> Iterator[tuple[Cause, str]]:
+    if _name(mine) != _name(theirs):
+        yield RENAMED, f"{{}} is called {_name(theirs)} in the solution"
+
+
+def _calls(mine: Data, theirs: Data) -> Iterator[tuple[Cause, str]]:
+    own = mine["outline"]["calls"]
+    for method, wanted in theirs["outline"]["calls"].items() if own else ():
+        title = ".".join(filter(None, [_name(mine), method]))
+        if method not in own:
+            yield from [(CALL, f"There is no {title}")] if method else []
+        elif wanted is not None and own[method] is not None:
+            both = f"{title} takes ({_shown(own[method])}), and the solution's takes ({_shown(wanted)})"
+            if not _takes(own[method], wanted):
+                yield CALL, both
+            elif not {*_names_in(wanted)} <= {*_names_in(own[method])}:
+                yield RENAMED, both
+
+
+def _names_in(signature: Signature) -> list[str]:
+    return [name for name, _, _ in signature]
+
+
+def _takes(own: Signature, wanted: Signature) -> bool:
+    """Whether each of the solution's parameters has its counterpart: by its place, unless it is keyword-only."""
+    names, positional = _names_in(own), [name for name, _, by_position in own if by_position]
+    counterparts = {}
+    for place, (name, required, by_position) in enumerate(wanted):
+        counterpart = positional[place] if by_position and place < len(positional) else name
+        moved = counterpart != name and (name in names or counterpart in _names_in(wanted))
+        if moved or counterpart not in (positional if by_position else names):
+            return False
+        counterparts[counterpart] = required
+    return not any(required and not counterparts.get(name) for name, required, _ in own)
+
+
+def _shown(signature: Signature) -> str:
+    return ", ".join(name if required else f"{name}=..." for name, required, _ in signature)
+
+
+def _design(mine: Data, theirs: Data) -> Iterator[tuple[Cause, str]]:
+    own, wanted = mine.get("design", {}), theirs.get("design", {})
+    if own.get(COMPUTED_BY) and not wanted.get(COMPUTED_BY):
+        yield BORROWED, own[COMPUTED_BY]
+    if "unchecked" in (mine["verdict"], theirs["verdict"]):
+        return
+    same_sizes = mine.get("standard") and theirs.get("standard")
+    for key in sorted((wanted | own).keys() - {COMPUTED_BY}):
+        ours, yours = wanted.get(key, "none"), own.get(key, "none")
+        hidden_by_a_fault = key not in own and mine["verdict"] == "deviates"
+        if ours != yours and not hidden_by_a_fault and (same_sizes or not ours.isdigit()):
+            yield DESIGN, f"In {{}}, {key} is {yours!r}, and in the solution it is {ours!r}"
