@@ -1,0 +1,216 @@
+"""Find how a module's cache is driven, by trying the protocols that its signatures allow."""
+
+import inspect
+import itertools
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from ..calling.convention import NONE, SEQUENCE_FIRST, Convention, Filler, Source
+from ..calling.hints import submodules
+from ..core.case import Case
+from ..core.clause import NotRun
+from ..tracing.ops import REFUSALS, describe, leaves
+from . import names
+from .cache import IS_FIRST, OFFSET, RANGE, RANGES, Form, Protocol, resets
+from .cache_runs import Fed, expected_of, fed
+from .passes import Passes, same
+
+PROBE = (3, 1, 1)
+STEP = names.pattern(r"decode|step|forward|infer|cache")
+MEMORY = names.pattern(r"^mem|^enc|context")
+
+
+@dataclass(frozen=True)
+class Found:
+    protocol: Protocol
+    chunks: tuple[int, ...]  # of the run by which it was chosen
+    run: Fed
+    doubt: str  # why a difference may be the fault of the call, not of the cache
+
+
+def has_cache(passes: Passes) -> bool:
+    return next(_bases(passes), None) is not None
+
+
+def find_cache(passes: Passes) -> Found:
+    """The first protocol that reproduces the full pass or, failing that, the one that tells the module most."""
+    case = passes.case(sum(PROBE))
+    chunks = (1,) * sum(PROBE) if passes.singly else PROBE
+    expected = expected_of(passes, case, chunks)
+    working: list[tuple[Protocol, Fed]] = []
+    errors = []
+    for base in _bases(passes):
+        if any(protocol.convention is base.convention for protocol, _ in working):
+            continue
+        for protocol in _variants(passes, base, case):
+            try:
+                run = fed(passes, protocol, case, chunks, expected)
+                if _remembers(passes, protocol, case, chunks, run):
+                    working.append((protocol, run))
+                    if run.holds:
+                        return Found(protocol, chunks, run, _doubt(passes, protocol, None))
+            except REFUSALS as error:
+                errors.append(f"a cached step fails with {describe(error)}")
+    if not working:
+        raise NotRun([*errors, "no call was found whose output depends on what was cached"][0])
+    protocol, run = max(working, key=lambda each: (each[1].right > 0, len(each[0].positions), each[1].right))
+    return Found(protocol, chunks, run, _doubt(passes, protocol, run.cache))
+
+
+def _bases(passes: Passes) -> Iterator[Protocol]:
+    """Each function that takes a cache, with each kind of empty cache."""
+    module = passes.borrowed.module
+    for convention in _functions(passes):
+        free = _free(convention)
+        flags = tuple(name for name, p in free.items() if names.is_flag(p) and names.CACHE_FLAG(name))
+        base = Protocol(module, convention, flags)
+        for holder in (holders := _holders(free)):
+            for empty in _empties(module, convention.function, free[holder]):
+                yield replace(base, holder=holder, empty=empty)
+        is_counted = any(names.pattern("start|input_pos|offset|cache")(name) for name in _counters(free))
+        keeps_one = any(names.CACHE(name) for each in submodules(module) for name in [*vars(each), *each._buffers])
+        if not holders and (flags or names.methods(module, names.SET_UP) or resets(module) or is_counted and keeps_one):
+            yield base
+
+
+def _functions(passes: Passes) -> Iterator[Convention]:
+    """`forward`, and then any method such as `decode` that takes a cache."""
+    yield passes.direct
+    module = passes.borrowed.module
+    for name in names.methods(module, STEP):
+        parameters = names.named_parameters(getattr(module, name))
+        if _holders(parameters) and not names.pattern("generat|greedy|beam|prepare|^(get|set|init|re)")(name):
+            yield _method(passes, getattr(module, name), parameters)
+
+
+def _method(passes: Passes, function: Callable[..., Any], parameters: dict[str, inspect.Parameter]) -> Convention:
+    direct = passes.direct
+    arguments: dict[str, Source] = {name: each for name, each in direct.arguments.items() if name in parameters}
+    for name, parameter in parameters.items():
+        if name in arguments or parameter.default is not parameter.empty:
+            continue
+        if MEMORY(name) and hasattr(passes.borrowed.module, "encode"):
+            arguments[name] = Filler(partial(_encoded, passes.borrowed.module, direct))
+        else:
+            arguments[name] = NONE if "x" in arguments.values() or names.CACHE(name) else "x"
+    return replace(direct, function=function, parameters=parameters, arguments=arguments)
+
+
+def _encoded(module: Any, direct: Convention, case: Case) -> Any:
+    """`encode` is given the source, and the masks that it shares with `forward`."""
+    source = case.inputs["memory"]
+    if "memory" in case.padding and "memory" in direct.pad_ids:
+        source = source.masked_fill(case.padding["memory"], direct.pad_ids["memory"])
+    masks = {name: each(case) for name, each in direct.channels.items() if each.site == "source"}
+    if not masks.keys() <= names.named_parameters(module.encode).keys():
+        raise NotRun("`encode` takes other masks than `forward`")
+    return module.encode(source.transpose(0, 1) if direct.layout == SEQUENCE_FIRST else source, **masks)
+
+
+def _free(convention: Convention) -> dict[str, inspect.Parameter]:
+    taken = {*convention.streams, *convention.channels}
+    return {name: parameter for name, parameter in convention.parameters.items() if name not in taken}
+
+
+def _holders(free: Mapping[str, inspect.Parameter]) -> list[str]:
+    other = names.pattern("hidden|mask|size|layer_(idx|id)")
+    named = [name for name in free if names.CACHE(name) and not names.POSITION(name) and not other(name)]
+    return [name for name in named if not names.is_flag(free[name])]
+
+
+def _counters(free: Mapping[str, inspect.Parameter]) -> list[str]:
+    def counts(p: inspect.Parameter) -> bool:
+        starts_at_zero = type(p.default) is int and p.default == 0 and not names.pattern("logit|chunk|layer")(p.name)
+        return bool(names.POSITION(p.name) or starts_at_zero) and not names.is_flag(p)
+
+    return [name for name, parameter in free.items() if counts(parameter) and "max" not in name]
+
+
+def _empties(module: nn.Module, function: Any, holder: inspect.Parameter) -> Iterator[Callable[[Case], Any]]:
+    def made_by(maker: Callable[..., Any]) -> Callable[[Case], Any]:
+        return lambda case: names.sized_call(maker, module, len(case.x), case.sizes.length)
+
+    yield from (made_by(getattr(module, name)) for name in names.methods(module, names.NEW_CACHE))
+    yield lambda case: None
+    depth = names.depth_of(module)
+    for maker in map(made_by, _cache_classes(function, holder)):
+        yield maker
+        yield partial(lambda maker, case: [maker(case) for _ in range(depth)], maker)
+    yield from (lambda case: {}, lambda case: [], lambda case: [None] * depth)
+    yield from (lambda case: [{} for _ in range(depth)], lambda case: [[] for _ in range(depth)])
+
+
+def _cache_classes(function: Any, holder: inspect.Parameter) -> list[type]:
+    """Those that the module's own file can name, or else those of the files beside it."""
+    home = getattr(getattr(function, "forward", function), "__module__", "")
+    beside = [name for name in list(sys.modules) if "." in home and name.rpartition(".")[0] == home.rpartition(".")[0]]
+    for files in ([home], beside):
+        visible = [value for file in files for value in getattr(sys.modules.get(file), "__dict__", {}).values()]
+        classes = [each for each in visible if isinstance(each, type) and names.pattern("cache$")(each.__name__)]
+        if classes:
+            return sorted(dict.fromkeys(classes), key=lambda each: each.__name__ not in str(holder.annotation))[:3]
+    return []
+
+
+def position_choices(free: Mapping[str, inspect.Parameter]) -> list[dict[str, Form]]:
+    """No positions, each argument in each form, and all of them in their likeliest forms."""
+
+    def forms(name: str) -> tuple[Form, ...]:
+        if type(free[name].default) is int or names.pattern("start|offset|len")(name):
+            return (OFFSET,)
+        return (RANGES, RANGE) if name.endswith("ids") else (RANGE, RANGES, OFFSET)
+
+    counters = _counters(free)
+    singly = [{name: form} for name in counters for form in forms(name)]
+    together = [{name: forms(name)[0] for name in counters}] * (len(counters) > 1)
+    first = {name: IS_FIRST for name, p in free.items() if names.FIRST_STEP(name) and names.is_flag(p)}
+    return [first | choice for choice in [{}, *singly, *together]]
+
+
+def _variants(passes: Passes, base: Protocol, case: Case) -> Iterator[Protocol]:
+    """Those whose first call runs."""
+    for positions in position_choices(_free(base.convention)):
+        protocol = replace(base, positions=positions)
+        try:
+            passes.borrowed.reset()
+            protocol.begin(case)
+            _, caches = next(protocol.steps(case, [1 if passes.singly else PROBE[0]]))
+        except REFUSALS:
+            continue
+        for pick, whole in itertools.product(range(len(caches)), (False, True)):
+            yield replace(protocol, pick=pick, whole=whole)
+
+
+def _remembers(passes: Passes, protocol: Protocol, case: Case, chunks: tuple[int, ...], run: Fed) -> bool:
+    """Whether the last step used the cache at all. An argument that is ignored would pass or fail for nothing."""
+    if protocol.whole:
+        return run.queries == 1
+    if run.keys > 1 and "memory" not in case.inputs:
+        return True
+    other = passes.case(case.sizes.length, seed=1).x
+    other[:, -1] = case.x[:, -1]
+    return not same(fed(passes, protocol, case.with_inputs(x=other), chunks, run.outputs).outputs[-1], run.outputs[-1])
+
+
+def _doubt(passes: Passes, protocol: Protocol, cache: Any) -> str:
+    convention = protocol.convention
+    case = passes.case(sum(PROBE))
+    for name, source in convention.arguments.items():
+        is_ours = name in protocol.arguments or MEMORY(name)
+        if isinstance(source, Filler) and not is_ours and (source.size_bound or _is_tensor(source, case)):
+            return f"`{name}` may have to follow the position"
+    if passes.unread_masks and not convention.tokens:
+        return f"`{passes.unread_masks[0]}` was not understood"
+    counters = [name for name, value in getattr(cache, "__dict__", {}).items() if type(value) is int and value == 0]
+    if idle := list(filter(names.POSITION, counters)):
+        return f"the caller may have to advance the cache's `{idle[0]}`"
+    return ""
+
+
+def _is_tensor(filler: Filler, case: Case) -> bool:
+    return any(True for _ in leaves(filler.make(case)))

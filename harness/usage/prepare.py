@@ -1,0 +1,129 @@
+"""A full pass for modules that need a set-up call, positions or a cache, or that return one position unless asked."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..calling.hints import Hints, likely_widths, submodules
+from ..tracing.borrow import Borrowed
+from ..tracing.ops import REFUSALS, Widen, invoke_users_code, leaves
+from . import names
+from .cache import Form, empty_cache, resets, set_up_cache
+from .cache_search import position_choices
+
+BATCH, LENGTH = 2, 3
+ALL_POSITIONS = names.pattern(r"last|(^|_)(all|full)(_|$)|logits")
+
+
+@dataclass(frozen=True)
+class FullPass:
+    """To be used as `call=`. It has the signature of `forward`, without the arguments that it fills."""
+
+    borrowed: Borrowed
+    positions: Mapping[str, Form] = field(default_factory=dict)
+    extras: Mapping[str, Callable[[Tensor], Any]] = field(default_factory=dict)  # each made from the input
+    singly: bool = False  # one token at a time
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        everything = inspect.signature(self.borrowed.module.forward).parameters
+        kept = [p for name, p in everything.items() if name not in self.positions and name not in self.extras]
+        return inspect.Signature([inspect.Parameter("the_module", inspect.Parameter.POSITIONAL_ONLY), *kept])
+
+    def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(list(self.__signature__.parameters)[1:], args, strict=False)) | kwargs
+        name, x = next((name, value) for name, value in given.items() if isinstance(value, Tensor))
+        batch, length = x.shape[:2]
+        if self.positions or resets(module) or names.methods(module, names.SET_UP):
+            self.borrowed.reset()
+            empty_cache(module)
+            set_up_cache(module, batch, length)
+
+        def call(start: int, stop: int) -> Any:
+            values = {each: form(start, stop, batch) for each, form in self.positions.items()}
+            values |= {each: make(x) for each, make in self.extras.items()}
+            return module(**given | values | ({name: x[:, start:stop]} if self.singly else {}))
+
+        if not self.singly:
+            return call(0, length)
+        return torch.stack([_output(call(start, start + 1)).reshape(batch, -1) for start in range(length)], 1)
+
+
+def prepared(borrowed: Borrowed, hints: Hints) -> Hints:
+    """Hints under which such a module makes a full pass. Any other module's hints stay as they are."""
+    module = borrowed.module
+    if hints.call or hints.example or not (candidates := list(_candidates(borrowed))):
+        return hints
+    has_words = any(isinstance(each, nn.Embedding) for each in submodules(module))
+    x = (
+        torch.ones(BATCH, LENGTH, dtype=torch.long)
+        if has_words
+        else torch.ones(BATCH, LENGTH, likely_widths(module)[0])
+    )
+    x = x.cumsum(1)
+    borrowed.reset()
+    plain = _length(module, x)
+    if plain == LENGTH and not (resets(module) and _keeps_state(borrowed, x)):
+        borrowed.reset()
+        return hints
+    for candidate in candidates:
+        if candidate.extras and not plain and not candidate.positions:  # labels may pass for a decoder's input
+            continue
+        borrowed.reset()
+        if _length(lambda x: candidate(module, x), x) == LENGTH:  # noqa: B023
+            hints = replace(hints, call=candidate)
+            break
+    borrowed.reset()
+    return hints
+
+
+def _candidates(borrowed: Borrowed) -> Iterator[FullPass]:
+    module = borrowed.module
+    free = dict(list(names.named_parameters(module.forward).items())[1:])
+    choices = position_choices(free)[1:]
+    if names.methods(module, names.SET_UP):  # without positions, such a module may run and yet be wrong
+        choices.append({})
+    elif resets(module):
+        choices.insert(0, {})
+    for positions in choices:
+        yield FullPass(borrowed, positions)
+    for positions in [{}, *choices]:
+        for name, parameter in free.items():
+            if ALL_POSITIONS(name) and type(parameter.default) in (bool, int):
+                flipped = not parameter.default if type(parameter.default) is bool else 0
+                yield FullPass(borrowed, positions, {name: lambda x, value=flipped: value})
+            elif names.LABELS(name):
+                yield FullPass(borrowed, positions, {name: lambda x: torch.ones(x.shape[:2], dtype=torch.long)})
+    for positions in filter(None, choices):
+        if any(free[name].default is inspect.Parameter.empty for name in positions):
+            yield FullPass(borrowed, positions, singly=True)
+
+
+def _output(result: Any) -> Tensor:
+    output: Tensor = next(tensor for tensor in leaves(result) if tensor.is_floating_point() and tensor.ndim > 1)
+    return output
+
+
+def _length(call: Callable[[Tensor], Any], x: Tensor) -> int:
+    """How many positions the call returns; 0 if it fails."""
+    try:
+        with Widen(), torch.no_grad():
+            outputs = [each for each in leaves(invoke_users_code(call, x)) if each.ndim > 1]
+    except REFUSALS:
+        return 0
+    return LENGTH if outputs and outputs[0].shape[:-1].numel() == BATCH * LENGTH else 1
+
+
+def _keeps_state(borrowed: Borrowed, x: Tensor) -> bool:
+    """Whether a plain call goes on from the one before, as where a cache is always on."""
+    borrowed.reset()
+    try:
+        with Widen(), torch.no_grad():
+            once, twice = (_output(invoke_users_code(borrowed.module, x)) for _ in range(2))
+    except REFUSALS:
+        return True
+    return not torch.equal(once, twice)

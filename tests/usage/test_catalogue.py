@@ -1,0 +1,56 @@
+"""Each seeded fault gets its own cause and fails a clause, and each sound module passes whatever it offers."""
+
+import functools
+
+import pytest
+
+from transformer_spec.core.causes import one_per_cause
+from transformer_spec.core.clause import NotRun, clauses_in
+from transformer_spec.core.subject import Subject
+from transformer_spec.judging.causes import all_causes
+from transformer_spec.spec import test_usage
+from usage.catalogue import FAULTS, SOUND
+
+CLAUSES = clauses_in(test_usage)
+ENTRIES = SOUND | FAULTS
+
+
+@functools.cache
+def examined(name):
+    return ENTRIES[name].examined()
+
+
+def failing(name):
+    subject = Subject(None, "model", None, {}, usage=examined(name)[0])
+    for clause in CLAUSES:
+        try:
+            clause.function(subject, None)
+        except NotRun:
+            continue
+        except AssertionError:
+            yield clause.id
+
+
+@pytest.mark.parametrize("name", SOUND)
+def test_a_sound_module_is_exercised_and_passes(name):
+    _, evidence = examined(name)
+    assert not evidence.findings and not list(failing(name))
+    assert any(SOUND[name].expected in phrase for phrase in evidence.phrases), evidence
+    assert not evidence.not_exercised
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_fault_gets_its_own_cause_and_fails_a_clause(name):
+    findings = one_per_cause(examined(name)[1].findings)
+    assert [finding.id for finding in findings] == [FAULTS[name].expected]
+    assert list(failing(name))
+    assert "tests/usage" in findings[0].places[0].file.replace("\\", "/")
+
+
+def test_every_clause_catches_a_fault():
+    assert {id for name in FAULTS for id in failing(name)} == {clause.id for clause in CLAUSES}
+
+
+def test_every_cause_has_a_fault():
+    causes = {id for id in all_causes() if id.startswith(("cache.", "generation.", "sampling.", "loss."))}
+    assert causes == {entry.expected for entry in FAULTS.values()}
