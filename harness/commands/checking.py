@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..reports.data import Data, Solution, failure, faults, listed, own, worst
+from ..reports.data import ACCEPTED, Data, Solution, failure, faults, listed, own, worst
 from . import pretrained
 from .errors import TargetError
 from .isolation import Stopped, isolated, stop_all
@@ -15,7 +15,12 @@ from .loading.folders import SUFFIXES, Group, groups
 
 JOB = f"{__package__}.worker:check"
 NO_MODEL = "It defines no nn.Module class, and no function that looks like a part of a Transformer."
-PRIVATE = "optional", "outline", "standard"  # keys that pass between the two halves, and are no part of a report
+PRIVATE = (
+    "optional",
+    "outline",
+    "standard",
+    "like",
+)  # keys that pass between the two halves, and are no part of a report
 
 
 @dataclass(frozen=True)
@@ -31,7 +36,7 @@ def held_to(solution: str, run: Run) -> Run:
     """Raises TargetError unless the solution itself is sound, since every mark rests on it."""
     name = Path(solution).name
     reports = _surveyed(solution, replace(run, solution=Solution(name, [])))
-    if not reports or worst(reports) not in ("conforms", "variant"):
+    if not reports or worst(reports) not in ACCEPTED:
         said = f"`transformer-spec check {solution}` says why." if reports else NO_MODEL
         causes = ", ".join(finding["id"] for report in own(reports) for finding in faults(report))
         raise TargetError(f"The solution {f'deviates ({causes})' if causes else 'cannot be checked'}. {said}")
@@ -67,7 +72,7 @@ def _surveyed(target: str, run: Run) -> list[Data]:
     except TargetError as error:
         return [listed(failure(target, str(error)), target)]
     reports = [report for group in parts for report in _reports(target, group, run)]
-    return _with_parts(_skipping(reports))
+    return _without_false_praise(_with_parts(_skipping(reports)))
 
 
 def _groups(target: str, together: bool) -> Sequence[Group | None]:
@@ -106,6 +111,13 @@ def _skipping(reports: list[Data]) -> list[Data]:
         not flag and not each["part_of"] and "outline" in each for each, flag in zip(reports, idle, strict=True)
     )
     return [each | {"skipped": flag and others} for each, flag in zip(reports, idle, strict=True)]
+
+
+def _without_false_praise(reports: list[Data]) -> list[Data]:
+    """Work that fails is not told that it "conforms to solution.py", though it has the solution's form."""
+    failing = [each for each in own(reports) if each["verdict"] not in ACCEPTED]
+    hidden = [each for each in reports if failing and each.get("like") and each["verdict"] in ACCEPTED]
+    return [each | {"part_of": failing[0]["name"]} if each in hidden else each for each in reports]
 
 
 def _with_parts(reports: list[Data]) -> list[Data]:

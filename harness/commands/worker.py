@@ -32,7 +32,7 @@ def check(target: str, group: Group | None, hints: Data, solution: Solution | No
         yield message
     all_were_read = all("outline" in report for report in reports)
     if solution and solution.reports and all_were_read:
-        yield differences(target, reports, solution, hints.get("allow", ())).to_dict()
+        yield differences(target, reports, solution, hints.get("allow", ())).to_dict() | {"like": True}
 
 
 def _named(target: str, hints: Data) -> Iterator[Data]:

@@ -56,6 +56,7 @@ CLAUSES = {
 }
 METHODS = "__init__", "forward", "encode", "decode", "generate"
 COMPUTED_BY = "computed by"
+Difference = tuple[Cause, str, str]  # with its detail, in which {} is the module, and the method to point at
 Signature = list[list[Any]]  # a name, whether it is required, and whether it can be passed by position
 
 
@@ -64,8 +65,9 @@ def outline(name: str, value: Any) -> Data:
     found = {each: getattr(value, each, None) for each in METHODS} if isinstance(value, type) else {"": value}
     methods = {each: method for each, method in found.items() if inspect.isfunction(method)}
     calls = {each: _signature(method, is_method=bool(each)) for each, method in methods.items()}
-    own = [method.__code__ for method in methods.values() if method.__module__ == value.__module__]
-    return {"name": name, "calls": calls, "line": [own[0].co_filename, own[0].co_firstlineno] if own else []}
+    own = {each: method.__code__ for each, method in methods.items() if method.__module__ == value.__module__}
+    lines = {each: [code.co_filename, code.co_firstlineno] for each, code in own.items()}
+    return {"name": name, "calls": calls, "lines": lines}
 
 
 def _signature(function: Any, is_method: bool) -> Signature | None:
@@ -85,8 +87,9 @@ def differences(name: str, reports: list[Data], solution: Solution, allow: Itera
     findings = [MISSING.seen(", ".join(absent))] if absent else []
     said: dict[tuple[Cause, str], Finding] = {}
     for mine, theirs in reversed(pairs):  # the innermost first, as that is where a difference comes from
-        for cause, detail in (*_names(mine, theirs), *_calls(mine, theirs), *_design(mine, theirs)):
-            place = Place("", *mine["outline"]["line"])
+        for cause, detail, method in (*_names(mine, theirs), *_calls(mine, theirs), *_design(mine, theirs)):
+            lines = mine["outline"]["lines"]
+            place = Place("", *lines.get(method, next(iter(lines.values()), [])))
             said.setdefault((cause, detail), cause.seen(detail.replace("{}", _name(mine)), "", [place]))
     findings += said.values()
     for finding in findings:
@@ -122,23 +125,23 @@ def _paired(reports: list[Data], wanted: list[Data]) -> list[tuple[Data, Data]]:
     return [(matches[number], wanted[number]) for number in sorted(matches)]
 
 
-def _names(mine: Data, theirs: Data) -> Iterator[tuple[Cause, str]]:
+def _names(mine: Data, theirs: Data) -> Iterator[Difference]:
     if _name(mine) != _name(theirs):
-        yield RENAMED, f"{{}} is called {_name(theirs)} in the solution"
+        yield RENAMED, f"{{}} is called {_name(theirs)} in the solution", "__init__"
 
 
-def _calls(mine: Data, theirs: Data) -> Iterator[tuple[Cause, str]]:
+def _calls(mine: Data, theirs: Data) -> Iterator[Difference]:
     own = mine["outline"]["calls"]
     for method, wanted in theirs["outline"]["calls"].items() if own else ():
         title = ".".join(filter(None, [_name(mine), method]))
         if method not in own:
-            yield from [(CALL, f"There is no {title}")] if method else []
+            yield from [(CALL, f"There is no {title}", method)] if method else []
         elif wanted is not None and own[method] is not None:
             both = f"{title} takes ({_shown(own[method])}), and the solution's takes ({_shown(wanted)})"
             if not _takes(own[method], wanted):
-                yield CALL, both
+                yield CALL, both, method
             elif not {*_names_in(wanted)} <= {*_names_in(own[method])}:
-                yield RENAMED, both
+                yield RENAMED, both, method
 
 
 def _names_in(signature: Signature) -> list[str]:
@@ -162,10 +165,10 @@ def _shown(signature: Signature) -> str:
     return ", ".join(name if required else f"{name}=..." for name, required, _ in signature)
 
 
-def _design(mine: Data, theirs: Data) -> Iterator[tuple[Cause, str]]:
+def _design(mine: Data, theirs: Data) -> Iterator[Difference]:
     own, wanted = mine.get("design", {}), theirs.get("design", {})
     if own.get(COMPUTED_BY) and not wanted.get(COMPUTED_BY):
-        yield BORROWED, own[COMPUTED_BY]
+        yield BORROWED, own[COMPUTED_BY], "__init__"
     if "unchecked" in (mine["verdict"], theirs["verdict"]):
         return
     same_sizes = mine.get("standard") and theirs.get("standard")
@@ -173,4 +176,4 @@ def _design(mine: Data, theirs: Data) -> Iterator[tuple[Cause, str]]:
         ours, yours = wanted.get(key, "none"), own.get(key, "none")
         hidden_by_a_fault = key not in own and mine["verdict"] == "deviates"
         if ours != yours and not hidden_by_a_fault and (same_sizes or not ours.isdigit()):
-            yield DESIGN, f"In {{}}, {key} is {yours!r}, and in the solution it is {ours!r}"
+            yield DESIGN, f"In {{}}, {key} is {yours!r}, and in the solution it is {ours!r}", "forward"

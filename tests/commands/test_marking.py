@@ -55,6 +55,11 @@ def test_a_difference_can_be_allowed_and_a_private_helper_is_not_required(write,
     assert differences(write, work(takes="x"), "--allow", "like.call", solution=solution) == ("variant", ["like.call"])
 
 
+def test_faulty_work_is_not_said_to_conform_to_the_solution(write, checked):
+    result = invoke("check", write("work.py", work(sample="deviating")), "--like", write("solution.py", work()))
+    assert result.exit_code == 1 and "solution.py" not in result.stdout
+
+
 def test_a_design_that_was_not_read_is_not_passed(write, checked):
     found = reports(write("work.py", work(sample="unchecked")), "--like", write("solution.py", work()))
     assert {each["id"]: each["status"] for each in found[-1]["clauses"]}["like.design"] == "not run"

@@ -5,9 +5,11 @@ import io
 import json
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
+from IPython.core.compilerop import CachingCompiler
 from matplotlib.image import imread
 from page import samples
 from page.samples import conforming, deviating, hostile, unchecked
@@ -120,6 +122,15 @@ def test_a_notebook_gets_a_table_whose_styles_stay_inside_it():
     fragment = deviating()._repr_html_()
     assert "<table>" in fragment and "<body" not in fragment and fragment in deviating().html()
     assert all(".transformer-spec" in rule for rule in re.findall(r".*\{.*", fragment.split("</style>")[0]))
+
+
+def test_in_a_running_notebook_a_finding_names_the_cell(monkeypatch):
+    shell = SimpleNamespace(compile=CachingCompiler())
+    monkeypatch.setattr("IPython.get_ipython", lambda: shell)
+    report = deviating()
+    report.findings[0].places = [Place("", shell.compile.cache("a = 1\nscores = q @ k", 7), 2)]
+    for text in repr(report), report._repr_html_():
+        assert "At Cell In[7]:2" in text and "scores = q @ k" in text
 
 
 def test_the_page_refers_to_nothing_outside_itself():

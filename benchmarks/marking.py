@@ -1,0 +1,67 @@
+"""The command on a class of 100, against the time that it takes to import torch."""
+
+import csv
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import median
+
+from common.measure import Figure, report
+
+SOLUTION = """
+import torch
+from torch import nn
+
+
+class Attention(nn.Module):
+    def __init__(self, d_model, heads):
+        super().__init__()
+        self.heads = heads
+        self.q, self.k, self.v, self.out = (nn.Linear(d_model, d_model) for _ in range(4))
+
+    def forward(self, x, mask=None):
+        q, k, v = (each(x).unflatten(-1, (self.heads, -1)).transpose(1, 2) for each in (self.q, self.k, self.v))
+        scores = q @ k.mT / q.size(-1) ** 0.5
+        if mask is not None:
+            scores = scores.masked_fill(mask[:, None, None], -torch.inf)
+        return self.out((scores.softmax(-1) @ v).transpose(1, 2).flatten(2))
+"""
+SLIPS = [  # seven in ten are right
+    *[("", "")] * 7,
+    ("q.size(-1) ** 0.5", "x.size(-1) ** 0.5"),
+    ("@ v).transpose(1, 2).flatten(2)", "@ v).reshape(x.shape)"),
+    ("mask is not None", "False"),
+]
+COMMAND = "from transformer_spec.cli import app; app()"
+
+
+def cost(*arguments: str, folder: str | None = None) -> float:
+    """CPU seconds of a Python process and all that it starts."""
+    before = os.times()
+    subprocess.run([sys.executable, *arguments], cwd=folder, stdout=subprocess.DEVNULL)
+    after = os.times()
+    return after.children_user + after.children_system - before.children_user - before.children_system
+
+
+def figures(submissions: int = 100) -> Iterator[Figure]:
+    one_import = median(cost("-c", "import torch") for _ in range(3))
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "class").mkdir()
+        Path(folder, "solution.py").write_text(SOLUTION, encoding="utf-8")
+        slips = [SLIPS[number % len(SLIPS)] for number in range(submissions)]
+        for number, slip in enumerate(slips):
+            Path(folder, "class", f"{number:03}.py").write_text(SOLUTION.replace(*slip), encoding="utf-8")
+        flags = "--like", "solution.py", "--csv", "marks.csv", "--feedback", "pages", "--jobs", "1"
+        marking = cost("-c", COMMAND, "check", "class", *flags, folder=folder)
+        with Path(folder, "marks.csv").open(encoding="utf-8-sig", newline="") as marks:
+            verdicts = [row["verdict"] for row in csv.DictReader(marks)]
+    expected = ["deviates" if old else "conforms" for old, _ in slips]
+    yield Figure(f"{submissions} submissions: time / import torch", marking / one_import, "at most", 60)
+    yield Figure("wrong marks", sum(a != b for a, b in zip(verdicts, expected, strict=True)), "at most", 0)
+
+
+if __name__ == "__main__":
+    report(figures())
