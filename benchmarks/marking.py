@@ -11,24 +11,7 @@ from statistics import median
 
 from common.measure import Figure, report
 
-SOLUTION = """
-import torch
-from torch import nn
-
-
-class Attention(nn.Module):
-    def __init__(self, d_model, heads):
-        super().__init__()
-        self.heads = heads
-        self.q, self.k, self.v, self.out = (nn.Linear(d_model, d_model) for _ in range(4))
-
-    def forward(self, x, mask=None):
-        q, k, v = (each(x).unflatten(-1, (self.heads, -1)).transpose(1, 2) for each in (self.q, self.k, self.v))
-        scores = q @ k.mT / q.size(-1) ** 0.5
-        if mask is not None:
-            scores = scores.masked_fill(mask[:, None, None], -torch.inf)
-        return self.out((scores.softmax(-1) @ v).transpose(1, 2).flatten(2))
-"""
+SOLUTION = (Path(__file__).parents[1] / "examples/marking/solution.py").read_text(encoding="utf-8")
 SLIPS = [  # seven in ten are right
     *[("", "")] * 7,
     ("q.size(-1) ** 0.5", "x.size(-1) ** 0.5"),
