@@ -42,6 +42,7 @@ def built_as(write, checked):
         ("image_size=224, patch_size=16, channels=3, dim=768", "image_size=48, dim=96"),
         ("image_size, patch_size, channels", "image_size=12, patch_size=4, channels=3"),
         ("n_audio_state, n_audio_head, ENC_PF_DIM", "n_audio_state=96, n_audio_head=4, ENC_PF_DIM=160"),
+        ("in_channels, spatial_patch_size, lm_vocab_size", "in_channels=3, spatial_patch_size=4, lm_vocab_size=53"),
         ("heads, d_model=30", "heads=2"),
     ],
 )
@@ -80,6 +81,15 @@ def test_a_configuration_is_found_or_made(built_as, source, config):
 )
 def test_a_dict_serves_code_that_subscripts(built_as, source, rest):
     assert built_as(TAKES_DICT + source) == f"Net(cfg=dict(emb_dim=96, n_heads=4{rest}))"
+
+
+def test_a_configuration_that_defaults_to_none_is_filled(built_as):
+    source = f"class Config:\n{FIELDS}" + module("Net", "config: Config = None")
+    assert built_as(source) == f"Net(config=Config({SMALL}))"
+
+
+def test_a_written_value_is_not_taken_for_a_size_that_is_named(built_as):
+    assert built_as(module("Net", "dim=512, heads=8, stride=2", "dim // stride")) == "Net(dim=96, heads=4)"
 
 
 def test_a_configuration_of_transformers_is_shrunk(built_as):
@@ -130,6 +140,11 @@ def test_a_global_configuration_is_shrunk(built_as, checked, write):
         ("koepfe, breite", "self.a = Attention(breite, koepfe)", "koepfe=4, breite=96"),
         ("a, b, c", "self.e = nn.Embedding(a, b), b // c, Attention", "a=53, b=96, c=4"),
         ("causal, activation, z: float", "Attention", "causal=True, activation='relu', z=0.1"),
+        (
+            "kind, extra, cap",
+            "kind == 'mean'; 1 if extra else cap is None; Attention",
+            "kind='mean', extra=False, cap=None",
+        ),
         ("y, z", "assert y == 4 and z is None; Attention", "y=4, z=None"),
         ("attn", "self.a = attn", "attn=Attention(d_model=96, heads=4)"),
         ("**rest", "self.a = Attention(**rest)", "d_model=96, heads=4"),
@@ -156,9 +171,9 @@ def test_a_scale_that_is_written_out_is_judged_at_its_own_width(write, inline):
 
 
 def test_a_fault_that_a_guess_may_have_caused_is_not_reported(write, inline):
-    source = ATTENTION.replace("heads):", "heads, t):\n        self.t = t").replace("q.size(-1) ** 0.5", "self.t")
+    source = ATTENTION.replace("heads):", "heads, bias, t):\n        self.t = t").replace("q.size(-1) ** 0.5", "self.t")
     (report,) = reports(write("net.py", HEAD + source))
-    assert report["verdict"] == "unchecked" and "depends on t, which had to be guessed" in report["error"]
+    assert report["verdict"] == "unchecked" and "depends on bias, t, which had to be guessed" in report["error"]
 
 
 def test_a_fault_that_is_there_whatever_is_guessed_is_reported(write, inline):

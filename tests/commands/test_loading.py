@@ -41,6 +41,7 @@ def value_of(write, checked, script, after=""):
         ),
         ("device = 'cuda:0'\nvalue = torch.ones(1, device='cuda').cuda().to(device).to('cuda').item()", 1),
         ("vocab_size = len(open('absent.txt').read())\nvalue = vocab_size", 53),
+        ("words = open('absent.txt')\nvalue = len(words), words.pad_id", (53, 0)),
         ("from absent import *\nvalue = n_heads", 4),
     ],
 )

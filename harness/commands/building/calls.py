@@ -62,19 +62,19 @@ def call_of(name: str, function: Callable[..., Any], /, *unnamed: Any, **named: 
         return Call(name, function, named, unnamed=unnamed)
     given = dict(zip(listed, unnamed, strict=False)) | named
     required = {key: ... for key, each in listed.items() if each.default is each.empty}
-    defaults = {key: opened(key, each.default) for key, each in listed.items() if key not in required | given}
+    defaults = {key: opened(each.default) for key, each in listed.items() if key not in required | given}
     return Call(name, function, required | given, defaults)
 
 
-def opened(name: str, value: Any) -> Any:
+def opened(value: Any) -> Any:
     """A ready configuration as a call that copies it, so that its sizes can be changed like any others."""
     if isinstance(value, Missing):
         return ...
     if type(value) is dict and value and all(isinstance(key, str) and key.isidentifier() for key in value):
-        return Call("dict", dict, {key: opened(key, each) for key, each in value.items()})
+        return Call("dict", dict, {key: opened(each) for key, each in value.items()})
     if fields := fields_of(value):
         title = (value if isinstance(value, type) else type(value)).__name__
-        settings = {key: opened(key, each) for key, each in fields.items()}
+        settings = {key: opened(each) for key, each in fields.items()}
         return Call(title, functools.partial(_copied, value), defaults=settings)
     return value
 

@@ -87,6 +87,8 @@ def _factories(program: Program, defined: dict[str, ast.ClassDef | ast.FunctionD
     found: list[str] = []
     for name, node in defined.items():
         made = [call for call in builds(node) if callee(call)[:1].isupper() or callee(call) in found]
+        if any(isinstance(each, ast.arg) and each.arg in ("module", "model", "layer") for each in ast.walk(node)):
+            continue  # it copies or converts a module
         if any(callee(call) in found or _names_a_module_class(program, call.func) for call in made):
             found += [name] * (not program.binders[name][-1].trains and not name.lower().startswith("load"))
     return found

@@ -35,7 +35,11 @@ class Code:
 
     @cached_property
     def nodes(self) -> list[ast.AST]:
-        return [node for each in self.definitions for node in each.statement.nodes]
+        """But for those of methods such as `from_pretrained`, which build it another way."""
+        nodes = [node for each in self.definitions for node in each.statement.nodes]
+        others = (node for node in nodes if isinstance(node, ast.FunctionDef) and node.name.startswith("from_"))
+        left_out = {inner for node in others for inner in ast.walk(node)}
+        return [node for node in nodes if node not in left_out]
 
     @cached_property
     def keys(self) -> set[tuple[str, str]]:

@@ -18,7 +18,6 @@ from .sites import Site, steps
 from .uses import setting
 
 NAMED_SO = re.compile(r"config|conf(?![a-z])|cfg|args|h?params|hyper|settings|opt(ion)?s?$|^hp$|dims$", re.IGNORECASE)
-DICTS_OWN = {"get", "items", "keys", "values", "copy", "update", "pop"}
 
 
 def keys_read(code: Code, name: str) -> tuple[list[str], bool]:
@@ -27,7 +26,7 @@ def keys_read(code: Code, name: str) -> tuple[list[str], bool]:
     of_it = [node for node in nodes if (held := setting(node.value)) == name or _both_named_so(held, name)]
     called = {node.func for node in code.nodes if isinstance(node, ast.Call)}
     reads = [node for node in of_it if isinstance(node.ctx, ast.Load) and setting(node)]
-    keys = [setting(node) for node in reads if not (node in called and setting(node) in DICTS_OWN)]
+    keys = [setting(node) for node in reads if node not in called]
     return list(dict.fromkeys(keys)), any(isinstance(node, ast.Subscript) for node in reads)
 
 
@@ -67,7 +66,7 @@ def _of_class(kind: Any) -> Call | None:
         return None
     with contextlib.suppress(Exception, SystemExit, Refused), guarded(SECONDS):
         call = call_of(kind.__name__, kind)
-        found = call if call.named or call.defaults else opened("", run_users_code(kind))
+        found = call if call.named or call.defaults else opened(run_users_code(kind))
         return found if isinstance(found, Call) and (found.named or found.defaults) else None
     return None
 

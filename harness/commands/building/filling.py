@@ -4,12 +4,9 @@ import ast
 import itertools
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from inspect import Parameter
 from typing import Any
-
-import torch
-from torch import nn
 
 from ..loading.project import Project
 from ..loading.signs import callee
@@ -17,28 +14,26 @@ from ..meanings import meaning
 from .calls import Call, call_of, calls_in, changed, is_module_class, parameters, settings
 from .code import Code, reach
 from .configs import configs
+from .guesses import guesses
 
-SWITCH = re.compile(r"^(is|use|has|with|no|do|add|apply|tie|share)_|bias|causal|masked|first$|pre_?(norm|ln)|flash")
-ACTIVATION = re.compile(r"act(iv|_|$)|nonlin")
-WIDTH = object()  # stands for the model's width, until that is chosen
-ANYTHING = WIDTH, 4, 0.1, None, False
 DEEPEST = 4  # parts within parts
 
 
 @dataclass(frozen=True)
 class Filling:
     call: Call  # only sizes are still open
-    guessed: tuple[str, ...] = ()  # the names whose values are blind guesses
+    guessed: dict[str, Any] = field(default_factory=dict)  # the values that are blind guesses
 
 
 def fillings(project: Project, call: Call, classes: Mapping[str, type], known: Mapping[str, str]) -> Iterator[Filling]:
     """The likeliest first. `classes` may serve as parts, and `known` has the meanings that were read from use."""
     for whole in _with_objects(project, _with_forwarded(project, call), classes, DEEPEST):
         open_ = [name for name, value in settings(whole.call) if value is ... and not (meaning(name) or name in known)]
-        options = {name: _options(name, whole.call) for name in open_}
+        code = reach(project, *(each.function for each in calls_in(whole.call)))
+        options = {name: guesses(name, _annotation(name, whole.call), code) for name in open_}
         for values in _nearest_first(list(options.values())):
             chosen = dict(zip(options, values, strict=True))
-            yield Filling(_given(whole.call, chosen), (*whole.guessed, *chosen))
+            yield Filling(_given(whole.call, chosen), whole.guessed | chosen)
 
 
 def _given(call: Call, chosen: Mapping[str, Any]) -> Call:
@@ -46,25 +41,17 @@ def _given(call: Call, chosen: Mapping[str, Any]) -> Call:
 
 
 def _nearest_first(options: list[list[Any]]) -> Iterator[list[Any]]:
-    """Every name at its first option, then each other option alone, then in pairs."""
+    """Every name at its first option, then all at their second, then each other option alone, and then in pairs."""
     others = [(index, value) for index, values in enumerate(options) for value in values[1:]]
-    for count in range(3):
-        for moved in map(dict, itertools.combinations(others, count)):
-            if len(moved) == count:
-                yield [moved.get(index, values[0]) for index, values in enumerate(options)]
+    seconds = {index: values[1] for index, values in enumerate(options) if len(values) > 1}
+    pairs = (dict(pair) for pair in itertools.combinations(others, 2) if pair[0][0] != pair[1][0])
+    for moved in itertools.chain([{}], [seconds] * (len(seconds) > 1), (dict([each]) for each in others), pairs):
+        yield [moved.get(index, values[0]) for index, values in enumerate(options)]
 
 
-def _options(name: str, call: Call) -> list[Any]:
-    owners = [each.function for each in calls_in(call) if name in each.named and each.function is not dict]
-    stated = [str(parameters(each)[name].annotation) for each in owners if _has(each, name)]
-    annotation = "".join(stated[:1])
-    if "bool" in annotation or SWITCH.search(name.lower()):
-        return [True, False]
-    if ACTIVATION.search(name.lower()):
-        return ["relu", nn.ReLU(), nn.ReLU, "gelu"]
-    if "dtype" in name.lower():
-        return [torch.float32]
-    return [0.1, 1.0, 2.0] if "float" in annotation else list(ANYTHING)
+def _annotation(name: str, call: Call) -> str:
+    owners = (each.function for each in calls_in(call) if name in each.named and _has(each.function, name))
+    return next((str(parameters(each)[name].annotation) for each in owners), "")
 
 
 def _has(function: Any, name: str) -> bool:
@@ -78,7 +65,8 @@ def _with_objects(project: Project, call: Call, classes: Mapping[str, type], dep
     """Each open argument that is a configuration or a part, filled. Only the first of them is varied."""
     code = reach(project, call.function)
     choices: dict[str, list[Filling]] = {}
-    for name, value in call.named.items():
+    unset = {name: ... for name, value in call.defaults.items() if value is None and name in ("config", "cfg")}
+    for name, value in (call.named | unset).items():
         if isinstance(value, Call) and not value.is_config:
             choices[name] = list(itertools.islice(_with_objects(project, value, classes, depth), 1))
         elif value is ... and code.definitions and depth and not meaning(name) and _has(call.function, name):
@@ -86,14 +74,15 @@ def _with_objects(project: Project, call: Call, classes: Mapping[str, type], dep
             found = [Filling(each) for each in configs(call.function, parameter, code, [*project.programs.values()])]
             parts = [call_of(key, classes[key]) for key in _parts(call, parameter, classes)]
             inner = [next(_with_objects(project, each, classes, depth - 1)) for each in parts]
-            choices[name] = [replace(each, guessed=(name, *each.guessed)) for each in inner] or found
+            choices[name] = [replace(each, guessed={name: each.call} | each.guessed) for each in inner] or found
     choices = {name: found for name, found in choices.items() if found}
     for number in range(max(map(len, choices.values()), default=1)):
         picks = {name: found[min(number, len(found) - 1)] for name, found in choices.items()}
         named = call.named | {name: each.call for name, each in picks.items()}
-        untouched = all(named[name] is call.named[name] for name in picks)  # then it stays shared, if it was
-        guessed = tuple(name for each in picks.values() for name in each.guessed)
-        yield Filling(call if untouched else replace(call, named=named), guessed)
+        untouched = all(named[name] is call.named.get(name) for name in picks)  # then it stays shared, if it was
+        guessed = {name: value for each in picks.values() for name, value in each.guessed.items()}
+        defaults = {name: value for name, value in call.defaults.items() if name not in named}
+        yield Filling(call if untouched else replace(call, named=named, defaults=defaults), guessed)
 
 
 def _parts(call: Call, parameter: Parameter, classes: Mapping[str, type]) -> list[str]:

@@ -70,9 +70,8 @@ def _code(project: Project, call: Call) -> Code:
 def make(plan: Plan) -> Made:
     """An error has the call as a note."""
     # Each global stands in a call of its own, so that it is read and changed like an argument.
-    held = {
-        (program, name): Call("", make, {name: opened(name, value)}) for program, name, value in plan.code.globals()
-    }
+    read = {(program, name): opened(value) for program, name, value in plan.code.globals()}
+    held = {key: Call("", make, {key[1]: value}) for key, value in read.items() if not _is_a_catalogue(value)}
     written = [pair for call in (plan.filling.call, *held.values()) for pair in settings(call)]
     chosen = scale(written, meanings_by_use(plan.code), plan.widths, plan.hints)
     call = changed(plan.filling.call, chosen)
@@ -91,6 +90,11 @@ def make(plan: Plan) -> Made:
     except BaseException as error:
         error.add_note(f"It was built as {text}. To use other arguments, write the call out.")
         raise
+
+
+def _is_a_catalogue(value: Any) -> bool:
+    """A table of named configurations, none of which is the one in use."""
+    return isinstance(value, Call) and all(isinstance(each, Call) for each in (value.named | value.defaults).values())
 
 
 def _text(call: Call, moved: dict[str, Any], plan: Plan) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..meanings import USUAL, meaning
 from .calls import Call
-from .filling import WIDTH
+from .guesses import WIDTH
 
 HEADS, HEAD_WIDTH = 4, 24  # a quarter of the head is still even, for rotary schemes that turn only a share
 OTHER_HEAD_WIDTH = 20  # where it was not the width over the heads
@@ -79,11 +79,13 @@ def scale(
 
 
 def _meanings(settings: list[tuple[str, Any]], by_use: Mapping[str, str]) -> dict[str, str]:
-    found = {name: meant for name, _ in settings if (meant := meaning(name) or by_use.get(name))}
-    found |= {name: by_use[name] for name in found if len(name) == 1 and name in by_use}  # a letter says little
+    found = {name: meant for name, _ in settings if (meant := meaning(name))}
+    # A use is weaker evidence than a name: `width // stride` does not make a stride the heads where those are named.
+    usable = {name for name, value in settings if value is ... or by_use.get(name) not in found.values()}
+    found |= {name: by_use[name] for name in usable & by_use.keys() if name not in found or len(name) == 1}
     found |= {name: "vocabulary" for name in found if found[name] == "edge" and by_use.get(name) == "vocabulary"}
     if {"image", "patch"} & set(found.values()):
-        found |= {name: "colours" for name in found if name.lower() == "channels"}
+        found |= {name: "colours" for name in found if name.lower() in ("channels", "in_channels", "input_channels")}
     # hidden_size is the feed-forward's size beside d_model, and otherwise the model's width.
     widths = [value for name, value in settings if found.get(name) == "width"]
     for name, value in settings:

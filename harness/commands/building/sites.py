@@ -54,7 +54,7 @@ class Site:
                 return Call("dict", dict, {key.value: self._read(value, end) for key, value in entries})  # type: ignore[union-attr]
             case ast.Call() if self._builds(node):
                 return self._call(node, end)
-        return opened("", self._scope.evaluate(node, self.statement.file))
+        return opened(self._scope.evaluate(node, self.statement.file))
 
     def _builds(self, node: ast.Call) -> bool:
         name = callee(node)
@@ -72,7 +72,7 @@ class Site:
             return Call("dict", dict, named)
         call = call_of(ast.unparse(node.func), function, *(self._read(each, end) for each in node.args), **named)
         if call.is_config and not (call.named or call.defaults or call.unnamed):  # its settings are attributes
-            return opened("", self._scope.evaluate(node, self.statement.file))
+            return opened(self._scope.evaluate(node, self.statement.file))
         return call
 
 

@@ -9,6 +9,7 @@ from ..loading.guard import silenced
 from ..loading.program import explained
 from ..loading.project import Project
 from ..verdicts import report_on
+from .guesses import WIDTH
 from .plans import Made, Plan, make
 
 MOST_CHECKS = 3
@@ -54,9 +55,10 @@ def judge(project: Project, name: str, built: Iterable[Made | str], hints: Data)
         guessed = made.plan.filling.guessed
         if trial.report["verdict"] in ACCEPTED or not (guessed or _misfits(trial.report)):
             return trial
-        if not _misfits(trial.report) and _causes(trial) in map(_causes, doubtful):
-            return next(each for each in doubtful if _causes(each) == _causes(trial))  # whatever is guessed
         doubtful.append(trial)
+        agreeing = [each for each in doubtful if not _misfits(each.report) and _causes(each) == _causes(trial)]
+        if len(agreeing) > 1 and (not _causes(trial) or _every_guess_varies(agreeing)):
+            return agreeing[0]
     return _without_guesses(name, doubtful[0])
 
 
@@ -96,9 +98,16 @@ def _causes(trial: Trial) -> list[tuple[str, str]]:
     return [(finding["id"], finding["summary"]) for finding in faults(trial.report)]
 
 
+def _every_guess_varies(trials: list[Trial]) -> bool:
+    """Numbers and switches, that is. A part or a word that does not fit makes the module raise."""
+    first, *others = (each.made.plan.filling.guessed for each in trials if each.made)
+    risky = [name for name, value in first.items() if value is WIDTH or isinstance(value, int | float)]
+    return all(any(other.get(name) is not first[name] for other in others) for name in risky)
+
+
 def _without_guesses(name: str, trial: Trial) -> Trial:
     """A guess can show that a module is sound, but not that it is faulty."""
-    guessed = trial.made.plan.filling.guessed if trial.made else ()
+    guessed = trial.made.plan.filling.guessed if trial.made else {}
     if not (guessed and trial.report["verdict"] == "deviates"):
         return trial
     said = f"Its verdict depends on {', '.join(guessed)}, which had to be guessed. Write the call out:"

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from ...reports.wording import location
 from ..errors import TargetError, describe
-from ..meanings import stand_in
+from ..meanings import USUAL, stand_in
 from .guard import Refused, guarded, run_users_code
 from .statements import DEFINITIONS, STAR, Statement, own_scope
 
@@ -31,14 +31,18 @@ class Missing:
         self._uses.append(self._reason)
         raise Unavailable(self._reason)
 
-    def __getattr__(self, name: str) -> NoReturn:
+    def __getattr__(self, name: str) -> object:
+        """A size can be had without the data, as in `tokenizer.vocab_size` and `len(vocabulary)`."""
         if name.startswith("_"):
             raise AttributeError(name)
-        self._refuse()
+        return self._refuse() if (value := stand_in(name)) is None else value
+
+    def __len__(self) -> int:
+        return int(USUAL["vocabulary"])
 
 
 for _name in (
-    *("call", "getitem", "iter", "len", "bool", "index", "float", "neg", "lt", "gt", "le", "ge", "mro_entries"),
+    *("call", "getitem", "iter", "bool", "index", "float", "neg", "lt", "gt", "le", "ge", "mro_entries"),
     *(side + name for side in ("", "r") for name in ("add", "sub", "mul", "truediv", "floordiv", "pow", "matmul")),
 ):
     setattr(Missing, f"__{_name}__", Missing._refuse)
