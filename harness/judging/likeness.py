@@ -1,6 +1,7 @@
 """Hold a submission to the teacher's solution: the same modules, the same calls, and the same design."""
 
 import inspect
+import re
 from collections.abc import Iterable, Iterator
 from inspect import Parameter
 from typing import Any
@@ -55,6 +56,7 @@ CLAUSES = {
     BORROWED: "None leaves to torch's own attention or layer what the solution writes out.",
 }
 METHODS = "__init__", "forward", "encode", "decode", "generate"
+NUMBER = re.compile(r"[\d.]+")
 COMPUTED_BY = "computed by"
 Difference = tuple[Cause, str, str]  # with its detail, in which {} is the module, and the method to point at
 Signature = list[list[Any]]  # a name, whether it is required, and whether it can be passed by position
@@ -172,8 +174,9 @@ def _design(mine: Data, theirs: Data) -> Iterator[Difference]:
     if "unchecked" in (mine["verdict"], theirs["verdict"]):
         return
     same_sizes = mine.get("standard") and theirs.get("standard")
-    for key in sorted((wanted | own).keys() - {COMPUTED_BY}):
-        ours, yours = wanted.get(key, "none"), own.get(key, "none")
-        hidden_by_a_fault = key not in own and mine["verdict"] == "deviates"
-        if ours != yours and not hidden_by_a_fault and (same_sizes or not ours.isdigit()):
-            yield DESIGN, f"In {{}}, {key} is {yours!r}, and in the solution it is {ours!r}", "forward"
+    extra_masks = {topic for topic in own if topic.endswith("mask") and topic not in wanted}
+    hidden_by_a_fault = wanted.keys() - own.keys() if mine["verdict"] == "deviates" else set()
+    for topic in sorted((wanted | own).keys() - {COMPUTED_BY} - extra_masks - hidden_by_a_fault):
+        yours, ours = own.get(topic, "none"), wanted.get(topic, "none")
+        if yours != ours and (same_sizes or NUMBER.sub("", yours) != NUMBER.sub("", ours)):
+            yield DESIGN, f'{{}} differs in {topic}: "{yours}", where the solution has "{ours}"', "forward"

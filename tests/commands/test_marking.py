@@ -28,6 +28,7 @@ def differences(write, submission, *flags, solution=None):
         (work(), "conforms", []),
         (work() + "Attention(8, 2)", "conforms", []),
         (work(takes="x, mask=None, cache=None", built="d_model=512, heads=8"), "conforms", []),
+        (work(design=DESIGN | {"self-attention mask": "additive"}), "conforms", []),
         (work(takes="*args"), "conforms", []),
         (work(takes="inputs, mask=None"), "conforms", ["like.renamed"]),
         (work(name="MultiHeadAttention"), "conforms", ["like.renamed"]),
@@ -53,6 +54,11 @@ def test_each_difference_from_the_solution_is_a_finding(write, checked, submissi
 def test_a_difference_can_be_allowed_and_a_private_helper_is_not_required(write, checked):
     solution = work() + module("_OwnAttention")
     assert differences(write, work(takes="x"), "--allow", "like.call", solution=solution) == ("variant", ["like.call"])
+
+
+def test_what_follows_from_the_sizes_is_compared_only_at_the_same_sizes(write, checked):
+    write("work.py", work(design=DESIGN | {"heads": "2"}))
+    assert invoke("check", "work.py:Attention(8, 2)", "--like", f"{write('s.py', work())}:Attention").exit_code == 0
 
 
 def test_faulty_work_is_not_said_to_conform_to_the_solution(write, checked):

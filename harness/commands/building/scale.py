@@ -41,7 +41,7 @@ class Scale:
             return self.absent.get(meant, self.absent["width"])
         if meant == "device" and "cuda" in str(value):
             return "cpu"
-        if isinstance(value, list | tuple) and ("layers", len(value)) in self.sizes:
+        if isinstance(value, list | tuple) and self.sizes.get(("layers", len(value)), len(value)) < len(value):
             return type(value)(value[layer] for layer in self.layers)
         if type(value) is not int:
             return value
@@ -72,7 +72,9 @@ def scale(
     sizes = _widths(written, set(meanings.values()), widths, hints.get("heads"))
     depth = max(written["layers"], default=0)
     layers = _layers_kept(depth, settings, written["period"])
-    sizes |= {("layers", old): len(layers) for old in written["layers"] if old > len(layers)}
+    sizes |= {
+        ("layers", old): len(layers) for old in written["layers"] if old > len(layers) or widths is Widths.STANDARD
+    }
     sizes |= _vocabularies(written, hints.get("pad_id") or 0) | _others(written)
     new = {meant: sizes.get((meant, max(olds)), max(olds)) for meant, olds in written.items() if olds}
     return Scale(meanings, _absent(new, hints), sizes, layers)
