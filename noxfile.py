@@ -163,6 +163,7 @@ def lowest(session):
         floors = [TORCH if floor.startswith("torch==") else floor for floor in floors]
     session.install(*floors, "beartype", "hypothesis", "--editable", ".")
     session.run("pytest", "--quiet", "spec", "conformance", "tests/demo", env=ONE_THREAD)
+    session.run("pytest", "--quiet", "tests/commands", "-k", "notebook", env=ONE_THREAD)
     use_commands(session)
 
 
