@@ -1,4 +1,4 @@
-"""`check`: run the clauses on anyone's module."""
+"""`check`: run the clauses on anyone's module, and name what is wrong with it."""
 
 import contextlib
 import warnings
@@ -8,32 +8,22 @@ from typing import Any
 from rich.console import Console
 from torch import nn
 
+from .analysis import analyse
 from .calling.calls import Uncallable, materialised
 from .calling.hints import BadHint, Hints
-from .core.causes import UNCALLABLE, UNREADABLE, Finding, one_per_cause
-from .core.clause import Clause, NotRun
-from .core.subject import Subject
+from .core.causes import UNCALLABLE, UNREADABLE, Finding
 from .core.weights import members
-from .diagnosis.description import phrases
-from .diagnosis.examination import Examination
-from .diagnosis.failures import CRASH, NOTES, explain_failures
-from .diagnosis.masking import UNREAD
 from .judging.clauses import clauses as clauses
-from .reports.report import Outcome, Report
-from .tracing.borrow import borrow
+from .judging.failures import CRASH
+from .judging.verdict import judge, unread, waive
+from .probes.crashes import own_mistake
+from .reports.report import Report
+from .tracing.borrow import Borrowed, borrow
+from .tracing.exclusive import exclusive
 from .tracing.ops import REFUSALS, describe, place_of
-from .usage.examine import prepared
+from .tracing.wrappers import unwrapped
 
 PARAMETER_LIMIT = 200_000_000  # the work takes about 50 bytes for each
-REFERENCES = {
-    "attention": "torch.nn.MultiheadAttention",
-    "encoder_layer": "torch.nn.TransformerEncoderLayer",
-    "decoder_layer": "torch.nn.TransformerDecoderLayer",
-    "encoder": "torch.nn.TransformerEncoder",
-    "decoder": "torch.nn.TransformerDecoder",
-    "transformer": "torch.nn.Transformer",
-    "positional": "the positional formula",
-}
 
 
 def check(
@@ -52,30 +42,14 @@ def check(
     The module comes back as it was. The keywords are hints for what cannot be found: `example=(args, kwargs)` is one
     valid call, `call=lambda module, src, tgt: ...` wraps the call, and `allow` lists causes that are meant.
     """
-    hints = Hints(kind, heads, call, example, pad_id, generate)
-    report = Report(getattr(module, "__name__", type(module).__name__))
-    module = as_module(module)
-    size = sum(
-        p.numel() for p in members(module).values() if isinstance(p, nn.Parameter) and not nn.parameter.is_lazy(p)
+    hints, allowed = (
+        Hints(kind, heads, call, example, pad_id, generate),
+        [allow] if isinstance(allow, str) else [*allow],
     )
-    if size > PARAMETER_LIMIT:
-        report.findings = [
-            UNREADABLE.seen(f"it has {size:,} parameters, and the limit is {PARAMETER_LIMIT:,}; build a smaller one")
-        ]
-    else:
-        try:
-            with _progress(report.name) as progress, borrow(materialised(module, hints)) as borrowed:
-                _fill(report, Examination(borrowed, prepared(borrowed, hints), progress), progress)
-        except BadHint:
-            raise
-        except Uncallable as failure:
-            report.findings = [UNCALLABLE.seen(describe(failure.error), "", [place_of(failure.error)])]
-        except REFUSALS as error:
-            report.findings = [CRASH.seen(describe(error), "", [place_of(error)])]
-    report.clauses = report.clauses or [
-        Outcome(c.id, c.statement, "not run", "the module was not read") for c in clauses()
-    ]
-    _waive(report, [allow] if isinstance(allow, str) else list(allow))
+    name = name_of(module)
+    with exclusive(), _progress(name) as progress:
+        report = _report(name, as_module(module), hints, allowed, progress)
+    waive(report, allowed)
     if kind and report.kind not in (None, kind):
         report.warnings.append(f"kind={kind!r} was given, but the module reads as {report.kind!r}")
     for message in report.warnings:
@@ -83,9 +57,45 @@ def check(
     return report
 
 
+def _report(
+    name: str, module: nn.Module, hints: Hints, allowed: list[str], progress: Callable[[str], object]
+) -> Report:
+    if (size := size_of(module)) > PARAMETER_LIMIT:
+        why = f"it has {size:,} parameters, and the limit is {PARAMETER_LIMIT:,}; build a smaller one"
+        return unread(name, [UNREADABLE.seen(why)])
+    try:
+        with borrow(materialised(module, hints)) as borrowed:
+            try:
+                return judge(name, analyse(borrowed, hints, progress), allowed, progress)
+            except Uncallable as failure:
+                return unread(name, _why_uncallable(failure, borrowed))
+    except BadHint:
+        raise
+    except Uncallable as failure:
+        return unread(name, _why_uncallable(failure, None))
+    except REFUSALS as error:
+        return unread(name, [CRASH.seen(describe(error), "", [place_of(error)])])
+
+
+def _why_uncallable(failure: Uncallable, borrowed: Borrowed | None) -> list[Finding]:
+    convention, error = failure.likeliest, failure.error
+    mistakes = list(own_mistake(borrowed, convention, convention.case())) if borrowed and convention else []
+    return mistakes or [UNCALLABLE.seen(describe(error), "", [place_of(error)])]
+
+
+def size_of(module: nn.Module) -> int:
+    parameters = (each for each in members(module).values() if isinstance(each, nn.Parameter))
+    return sum(each.numel() for each in parameters if not nn.parameter.is_lazy(each))
+
+
+def name_of(target: object) -> str:
+    target = unwrapped(target) if isinstance(target, nn.Module) else target
+    return getattr(target, "__name__", type(target).__name__)
+
+
 def as_module(target: object) -> nn.Module:
     if isinstance(target, nn.Module):
-        return target
+        return unwrapped(target)
     if isinstance(target, type):
         raise TypeError(f"{target.__name__} is a class, expected an instance such as {target.__name__}(...)")
     if not callable(target):
@@ -103,55 +113,3 @@ def _progress(name: str) -> Iterator[Callable[[str], object]]:
         return
     with console.status("") as status:
         yield lambda step: status.update(console.render_str(f"{ascii(name)[1:-1]}: {step}", markup=False))
-
-
-def _fill(report: Report, examination: Examination, progress: Callable[[str], object]) -> None:
-    findings: list[Finding] = []
-    everything, outcomes = clauses(), []
-    for number, clause in enumerate(everything, 1):
-        progress(f"clause {number} of {len(everything)}, {clause.id}")
-        subjects = [subject for subject in examination.subjects if subject.kind in clause.kinds]
-        results = [_run(clause, subject, examination, findings) for subject in subjects]
-        order = ("failed", "passed", "not run")
-        status, detail = min(
-            results, key=lambda r: order.index(r[0]), default=("not run", "it is about another kind of module")
-        )
-        outcomes.append(Outcome(clause.id, clause.statement, status, detail))
-    failed = {outcome.id: outcome.detail for outcome in outcomes if outcome.status == "failed"}
-    findings = one_per_cause([*examination.findings, *explain_failures(examination, failed), *findings])
-    faulty = any(finding.severity == "fault" for finding in findings)
-    report.findings = [
-        finding for finding in findings if not (faulty and finding.cause in (CRASH, UNREAD, *NOTES.values()))
-    ]
-    report.clauses, report.kind, report.reading = outcomes, examination.reading.kind, phrases(examination)
-    for each in examination.evidence:
-        report.reading += [*each.phrases, *(f"not exercised: {what}" for what in each.not_exercised)]
-    report.reference = REFERENCES.get(examination.body.kind if examination.body else report.kind or "", "torch.nn")
-
-
-def _run(clause: Clause, subject: Subject, examination: Examination, findings: list[Finding]) -> tuple[str, str]:
-    if lacking := subject.lacks(clause):
-        return "not run", f"it needs {lacking[0].value}"
-    examination.borrowed.reset()
-    try:
-        clause.function(subject, subject.case())
-    except NotRun as reason:
-        return "not run", str(reason)
-    except REFUSALS as error:
-        is_verdict = isinstance(error, AssertionError) and not place_of(error).file
-        if clause.note:
-            findings += [NOTES[clause.note].seen()] * is_verdict
-            return "not run", "it is required only under a declared contract, and does not hold here"
-        if is_verdict:
-            return "failed", str(error) or "its assertion fails"
-        findings.append(CRASH.seen(describe(error), "", [place_of(error)]))
-        return "not run", f"it raised {describe(error)}"
-    return "passed", ""
-
-
-def _waive(report: Report, allow: list[str]) -> None:
-    for finding in report.findings:
-        if finding.id in allow and finding.severity == "fault":
-            finding.severity = "variant"
-    found = {finding.id for finding in report.findings}
-    report.warnings += [f"allow={id!r} matches no finding" for id in allow if id not in found]

@@ -41,7 +41,7 @@ class Blind:
 
     def _laid_out(self, convention: Convention) -> Convention:
         """Under the right layout, the rows of a batch do not see each other."""
-        flipped = replace(convention, layout=SEQUENCE_FIRST if convention.layout == BATCH_FIRST else BATCH_FIRST)
+        flipped = replace(convention, returns="", layout=SEQUENCE_FIRST if convention.layout == BATCH_FIRST else BATCH_FIRST)
         first_row = torch.arange(convention.sizes.batch)[:, None] == 0
         for each in (convention, flipped) if convention.layout != UNBATCHED else ():
             if self._moves(each, each.case(), "x", first_row, first_row) is False:

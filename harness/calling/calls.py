@@ -9,18 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..core.case import Sizes
 from ..tracing.borrow import Borrowed, calm
+from ..tracing.graph import ancestors
 from ..tracing.ops import REFUSALS, Widen
-from ..tracing.trace import Trace, ancestors
-from ..wiring.ends import compared_ids, lookup
-from .convention import Convention, Filler
+from ..tracing.trace import Trace, traced
+from .convention import BATCH_FIRST, SEQUENCE_FIRST, UNBATCHED, Convention, Filler
 from .hints import Hints, stated_pad_ids
 from .search import SIDE_INPUT, Search
+from .tokens import compared_ids, lookup
 
 
 class Uncallable(Exception):
-    def __init__(self, error: BaseException) -> None:
-        self.error = error
+    def __init__(self, error: BaseException, likeliest: Convention | None = None) -> None:
+        self.error, self.likeliest = error, likeliest
 
 
 def find_calls(borrowed: Borrowed, hints: Hints) -> Iterator[list[Convention]]:
@@ -38,10 +40,11 @@ def find_calls(borrowed: Borrowed, hints: Hints) -> Iterator[list[Convention]]:
         ranked: dict[tuple[int, int, int, int], list[Convention]] = {}
         for convention in running:
             with contextlib.suppress(*REFUSALS):
-                trace = Trace(borrowed, convention, convention.case())
+                trace = traced(borrowed, convention, convention.case())
                 # A call that takes one batch size only has probably taken a fixed length for it.
                 other = replace(convention, sizes=replace(convention.sizes, batch=convention.sizes.batch + 1))
                 if rank := _rank(convention, trace):
+                    borrowed.reset()
                     ranked.setdefault((runs(run, other), *rank), []).append(_with_vocabulary(convention, trace, stated))
         top = max(ranked, default=best)
         if top[:2] > best[:2]:
@@ -56,7 +59,7 @@ def find_calls(borrowed: Borrowed, hints: Hints) -> Iterator[list[Convention]]:
     if found:
         yield found
     elif not any_found:
-        raise Uncallable(search.furthest[1])
+        raise Uncallable(*search.furthest[1:])
 
 
 def makes_up_ids(convention: Convention) -> bool:
@@ -68,7 +71,17 @@ def _with_vocabulary(convention: Convention, trace: Trace, stated: list[int]) ->
     lookups = {stream: node for stream in convention.tokens if (node := lookup(trace, stream))}
     sizes = {stream: len(next(p for p in node.parents if p.weighty).value) for stream, node in lookups.items()}
     special = [each for stream in lookups for each in compared_ids(trace, stream)] + stated
-    return replace(convention, widths={**convention.widths, **sizes}, special=tuple(dict.fromkeys(special)))
+    known = replace(convention, widths={**convention.widths, **sizes}, special=tuple(dict.fromkeys(special)))
+    return replace(known, returns=_output_layout(convention))
+
+
+def _output_layout(convention: Convention) -> str:
+    """It is noted now, since the shape no longer tells where sizes coincide."""
+    batch, length = convention.sizes.batch, convention.sizes.length
+    with Widen(), torch.no_grad():
+        shape = convention.main_output(convention.case()).shape
+    layouts = {(batch, length): BATCH_FIRST, (length, batch): SEQUENCE_FIRST}
+    return layouts.get((shape[0], shape[1]), "") if len(shape) == 3 and convention.layout != UNBATCHED else ""
 
 
 def _rank(convention: Convention, trace: Trace) -> tuple[int, int, int] | None:
@@ -118,3 +131,8 @@ def runs(call: Callable[..., Any], *args: Any) -> bool:
     except REFUSALS:
         return False
     return True
+
+
+def runs_at(borrowed: Borrowed, convention: Convention, sizes: Sizes) -> bool:
+    borrowed.reset()
+    return runs(convention, convention.case(0, sizes))

@@ -44,6 +44,8 @@ class Convention:
     sizes: Sizes = Sizes()
     pad_ids: Mapping[str, int] = field(default_factory=dict)
     special: tuple[int, ...] = ()  # ids that the module looks out for, and that are therefore no words
+    shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # of one row, where it is an image or the like
+    returns: str = ""  # the layout of its output, once that is known
 
     @property
     def streams(self) -> dict[str, str]:
@@ -52,6 +54,10 @@ class Convention:
     @property
     def channels(self) -> dict[str, Channel]:
         return {name: source for name, source in self.arguments.items() if isinstance(source, Channel)}
+
+    @property
+    def is_size_bound(self) -> bool:
+        return any(isinstance(each, Filler) and each.size_bound for each in self.arguments.values())
 
     def is_required(self, name: str) -> bool:
         return self.parameters[name].default is inspect.Parameter.empty
@@ -66,6 +72,15 @@ class Convention:
         channels = {name: replace(each, site="self") for name, each in self.channels.items() if "memory" not in widths}
         return replace(self.given({**arguments, **channels}), widths=dict(sorted(widths.items(), key=_x_first)))
 
+    def without(self, stream: str) -> "Convention":
+        """With the arguments of one stream left at their defaults."""
+        arguments = {name: source for name, source in self.arguments.items() if source != stream}
+        return replace(self, arguments=arguments, widths={s: n for s, n in self.widths.items() if s != stream})
+
+    def vectors(self, widths: Mapping[str, int], sizes: Sizes, seed: int = 0) -> Case:
+        """A case for the layers alone."""
+        return replace(self, widths=widths, tokens=()).case(seed, sizes)
+
     def case(self, seed: int = 0, sizes: Sizes | None = None) -> Case:
         sizes, generator = sizes or self.sizes, torch.Generator().manual_seed(seed)
 
@@ -79,7 +94,17 @@ class Convention:
     def __call__(self, case: Case) -> Tensor:
         if self.layout == UNBATCHED and len(case.x) > 1:
             return torch.cat([self(case.rows([row])) for row in range(len(case.x))])
-        return self._arranged(self._invoke(case), case.sizes)
+        return self._arranged(self.main_output(case), case.sizes)
+
+    def main_output(self, case: Case) -> Tensor:
+        """As the module returns it. A loss, attention weights or a cache may come with it."""
+        result = self._invoke(case)
+        result = torch.from_numpy(result) if isinstance(result, np.ndarray) else result
+        tensors: list[Tensor] = [tensor for tensor in leaves(result) if tensor.is_floating_point() and tensor.ndim]
+        if not tensors:
+            raise TypeError(f"it returns {type(result).__name__}, which holds no float tensor")
+        lengths = {case.sizes.length, case.sizes.memory_length} - {1}
+        return min(tensors, key=lambda x: (x.ndim > 3 or x.shape[-1] in lengths, x.numel() == 1))
 
     def _invoke(self, case: Case) -> Any:
         inputs = {stream: self._with_pad_id(stream, case) for stream in case.inputs}
@@ -116,17 +141,16 @@ class Convention:
             return tensor[0]
         return tensor.transpose(0, 1) if self.layout == SEQUENCE_FIRST else tensor
 
-    def _arranged(self, result: Any, sizes: Sizes) -> Tensor:
-        """The main output, batch first. A loss, attention weights or a cache may come with it."""
-        result = torch.from_numpy(result) if isinstance(result, np.ndarray) else result
-        tensors = [tensor for tensor in leaves(result) if tensor.is_floating_point() and tensor.ndim]
-        if not tensors:
-            raise TypeError(f"it returns {type(result).__name__}, which holds no float tensor")
+    def _arranged(self, output: Tensor, sizes: Sizes) -> Tensor:
+        """Batch first."""
         batch, length = sizes.batch, sizes.length
-        output: Tensor = min(tensors, key=lambda x: x.ndim > 3 or x.shape[-1] in (length, sizes.memory_length))
         flipped = self.layout == SEQUENCE_FIRST
         if not self.arguments:  # a whole table
             return output.reshape(1, -1, output.shape[-1])[:, :length]
+        if self.returns and output.ndim == 3:
+            return output.transpose(0, 1) if self.returns == SEQUENCE_FIRST else output
+        if self.layout == UNBATCHED and output.ndim == 2 and len(output) == length:
+            return output[None]
         if output.ndim == 1:
             return output.view(batch, -1)
         if output.ndim == 2 and len(output) == batch * length != batch:

@@ -62,7 +62,7 @@ class Search:
     run: Callable[[Convention], object]
     spent: int = 0
     errors: dict[Convention, type] = field(default_factory=dict)
-    furthest: tuple[int, BaseException] = (-1, TypeError("it takes no input"))
+    furthest: tuple[int, BaseException, Convention | None] = (-1, TypeError("it takes no input"), None)
     example: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -218,7 +218,7 @@ class Search:
                 self.run(replace(convention, function=counted))
         except REFUSALS as error:
             self.errors[convention] = type(error)
-            self.furthest = max(self.furthest, (progress.calls, error), key=lambda pair: pair[0])
+            self.furthest = max(self.furthest, (progress.calls, error, convention), key=lambda each: each[0])
             return progress.calls
         finally:
             self.spent += progress.calls + 100

@@ -28,6 +28,7 @@ class Cause:
     at: tuple[str, ...] = ()  # the operations whose line to show
     explains: tuple[str, ...] = ()  # causes that are only consequences of this one
     blocks: bool = False  # whether it leaves the module unchecked
+    local: bool = False  # whether it leaves rows, padding and the future as well apart as they were
 
     @property
     def in_general(self) -> str:
@@ -70,13 +71,13 @@ def one_per_cause(findings: Iterable[Finding]) -> list[Finding]:
 
 UNEXPLAINED = Cause(
     "unexplained",
-    "{}, and no known deviation explains it.",
+    "{A stage differs from the formula}, and no known deviation explains it.",
     "It should follow the formula that `transformer-spec explain` prints for the failing clauses.",
     "Compare that stage with the formula on the smallest failing input.",
 )
 UNREADABLE = Cause(
     "unchecked.unreadable",
-    "It could not be read as a Transformer: {}.",
+    "It could not be read as a Transformer: {its parts fit no known layout}.",
     "Attention, a layer, a stack, a positional encoding or a whole model from token ids can be checked.",
     "Check its parts one by one, or pass `call=` in Python to reach the part that you mean.",
     "note",
@@ -85,7 +86,7 @@ UNREADABLE = Cause(
 NOTHING_KNOWN = "it holds no attention with projections, and adds no positions"
 UNCALLABLE = Cause(
     "unchecked.uncallable",
-    "No way to call it was found. The likeliest call failed with {}",
+    "No way to call it was found. The likeliest call failed with {an error.}",
     "It should accept [batch, length, width] vectors or [batch, length] token ids.",
     "In Python, pass one valid call as `example=(args, kwargs)`, or wrap it with `call=lambda module, x: ...`.",
     "note",
@@ -93,16 +94,22 @@ UNCALLABLE = Cause(
 )
 OTHER_DESIGN = Cause(
     "unchecked.other-design",
-    "It uses {}, which torch.nn has no counterpart for, so that stage was not compared.",
-    "This is a design and not a fault.",
-    "Nothing to change. `record` and `verify` can still guard it through a refactor.",
+    "It uses {a design of its own}, which has no formula here, so that stage was not compared.",
+    "It may be right or wrong: its behaviour was probed, and its arithmetic was not checked.",
+    "`record` and `verify` can still guard it through a refactor.",
     "note",
     blocks=True,
 )
 FLOAT32 = Cause(
     "precision.float32",
-    "A constant is rounded to float32, so results agree to {} rather than to 1e-10.",
+    "A constant is rounded to float32, so results agree to {about 1e-6} rather than to 1e-10.",
     "This is harmless.",
     "Nothing to change.",
     "note",
 )
+
+
+def design(id: str, does: str, **more: Any) -> Cause:
+    """The cause for something that people build on purpose, and torch.nn lacks."""
+    should = "torch.nn has no counterpart, so the module is compared with this design's formula."
+    return Cause(id, does, should, "Nothing to change.", "variant", local=True, **more)

@@ -12,6 +12,11 @@ COARSE = 1e-5  # a float32 step inside a float64 run leaves up to 1e-6
 Result = Tensor | Mapping[str, Tensor]
 
 
+def tolerance_for(error: float) -> float:
+    """For a whole formula whose steps are off by up to `error`."""
+    return COARSE if error > EXACT / 100 else EXACT
+
+
 def difference(actual: Tensor, expected: Tensor, scale: float | None = None) -> float:
     """Infinite when the shapes differ or anything is not finite."""
     if actual.shape != expected.shape:

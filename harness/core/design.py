@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .case import Case
-from .formula import Attention, FeedForward, Form, Norm, Weights
+from .formula import Attention, Form, Norm, Weights
+from .formula import within as within
 
 Mix = dict[str, float]  # a weighted sum of streams and stage outputs, by name
 
@@ -19,10 +20,6 @@ Mix = dict[str, float]  # a weighted sum of streams and stage outputs, by name
 def total(mix: Mix, values: Mapping[str, Tensor]) -> Tensor:
     first, *rest = (values[name] * factor for name, factor in mix.items())
     return sum(rest, first)
-
-
-def within(weights: Weights, stage: str) -> dict[str, Tensor]:
-    return {role.removeprefix(f"{stage}."): value for role, value in weights.items() if role.startswith(f"{stage}.")}
 
 
 @dataclass(frozen=True)
@@ -65,7 +62,7 @@ class Design:
             form, own = stage.form, within(weights, stage.name)
             if isinstance(form, Norm):
                 return form(own, inputs[0])
-            if isinstance(form, FeedForward):
+            if not isinstance(form, Attention):
                 return F.dropout(form(own, inputs[0], dropout), dropout)
             output = form(own, inputs, case.bias(form.site), dropout)
             return output if stage.name == "attention" else F.dropout(output, dropout)

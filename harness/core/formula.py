@@ -1,18 +1,23 @@
 """The arithmetic of each stage, written out with no help from torch's Transformer classes.
 
-Every step is a field, so that a deviation is the same formula with one field replaced.
+A deviation is the same formula with one field replaced. Designs that torch.nn lacks are written in `parts/`.
 """
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .case import additive, future
+from .case import additive
 
 Weights = Mapping[str, Tensor]
+
+
+def within(weights: Weights, stage: str) -> dict[str, Tensor]:
+    return {role.removeprefix(f"{stage}."): value for role, value in weights.items() if role.startswith(f"{stage}.")}
 
 
 def project(x: Tensor, weights: Weights, name: str) -> Tensor:
@@ -32,21 +37,59 @@ def merge_heads(x: Tensor) -> Tensor:
 
 def softmax(scores: Tensor, axis: int = -1) -> Tensor:
     """Zero, not NaN, where everything is blocked."""
-    empty = scores.isneginf().all(axis, keepdim=True)
+    empty = scores.amax(axis, keepdim=True).isneginf()
+    if not empty.any():
+        return scores.softmax(axis)
     return scores.masked_fill(empty, 0).softmax(axis).masked_fill(empty, 0)
-
-
-def causal(queries: int, keys: int) -> Tensor:
-    return future(queries, keys)
-
-
-def causal_from_the_end(queries: int, keys: int) -> Tensor:
-    """The queries are the last positions of the keys, as when decoding with a cache."""
-    return future(queries, keys, 1 + keys - queries)
 
 
 def unchanged(x: Tensor, *_: object) -> Tensor:
     return x
+
+
+def distances(queries: int, keys: int, from_the_end: bool = False) -> Tensor:
+    """[query, key]: how far back each key lies. `from_the_end` takes the queries for the last of the keys."""
+    return torch.arange(queries)[:, None] + (keys - queries) * from_the_end - torch.arange(keys)
+
+
+@dataclass(frozen=True)
+class Reach:
+    """The mask that an attention has built in."""
+
+    causal: bool = True
+    window: int | None = None  # a key is seen if it lies fewer than this many positions away
+    chunk: int | None = None
+    from_the_end: bool = False  # as when decoding with a cache
+
+    def __call__(self, queries: int, keys: int) -> Tensor:
+        """[query, key], True where hidden."""
+        back = distances(queries, keys, self.from_the_end)
+        hidden = (back < 0) & self.causal
+        if self.window:
+            hidden |= back.abs() >= self.window
+        if self.chunk:
+            key = torch.arange(keys)
+            hidden |= (key + back) // self.chunk != key // self.chunk
+        return hidden
+
+
+class Step:
+    """What a design adds to plain attention. It overrides the places where it acts; `name` is q, k or v."""
+
+    def on_input(self, weights: Weights, name: str, x: Tensor) -> Tensor:
+        return x
+
+    def on_heads(self, weights: Weights, name: str, heads: Tensor) -> Tensor:
+        return heads
+
+    def on_scores(self, weights: Weights, scores: Tensor) -> Tensor:
+        return scores
+
+    def on_shares(self, weights: Weights, shares: Tensor, scores: Tensor) -> Tensor:
+        return shares
+
+    def on_merged(self, weights: Weights, merged: Tensor, query_input: Tensor) -> Tensor:
+        return merged
 
 
 @dataclass(frozen=True)
@@ -55,20 +98,12 @@ class Attention:
 
     site: str
     heads: int
-    built_in: Callable[[int, int], Tensor] | None = None
+    built_in: Reach | None = None
     zero_key: bool = False  # torch's add_zero_attn
     scale: float | None = None
-    split_q: Callable[[Tensor, int], Tensor] = split_heads
-    split_k: Callable[[Tensor, int], Tensor] = split_heads
-    split_v: Callable[[Tensor, int], Tensor] = split_heads
-    score: Callable[[Tensor, Tensor], Tensor] = lambda q, k: q @ k.mT
-    place: Callable[[Tensor, int], Tensor] = unchanged  # (mask, heads)
-    hide: Callable[[Tensor, Tensor, float], Tensor] = lambda scores, mask, fill: scores + mask
-    fill: float = 0.0  # the constant that a faulty `hide` or `after` uses
+    key_heads: int | None = None  # if fewer than `heads`; each then serves a run of neighbouring query heads
+    steps: tuple[Step, ...] = ()
     normalise: Callable[[Tensor], Tensor] = softmax
-    after: Callable[[Tensor, Tensor, float], Tensor] = unchanged  # (weights, mask, fill)
-    gather: Callable[[Tensor, Tensor], Tensor] = torch.matmul  # (weights, values)
-    merge: Callable[[Tensor], Tensor] = merge_heads
     gain: float = 1.0
 
     def mask(self, bias: Tensor) -> Tensor:
@@ -76,26 +111,34 @@ class Attention:
             return bias
         return bias + additive(self.built_in(*bias.shape[-2:]), bias.dtype).to(bias.device)
 
-    def weights(self, q: Tensor, k: Tensor, bias: Tensor) -> Tensor:
-        q, k = self.split_q(q, self.heads), self.split_k(k, self.heads)
-        mask = self.mask(bias)
-        if extra := k.shape[2] - bias.shape[-1]:  # appended keys are never masked
-            mask = F.pad(mask, (0, max(extra, 0)))
-        mask = self.place(mask, self.heads)
-        scores = self.score(q, k) * (q.shape[-1] ** -0.5 if self.scale is None else self.scale)
-        return self.after(self.normalise(self.hide(scores, mask, self.fill)), mask, self.fill)
-
-    def context(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor, dropout: float = 0.0) -> Tensor:
-        if self.zero_key:
-            k, v = F.pad(k, (0, 0, 0, 1)), F.pad(v, (0, 0, 0, 1))
-        weights = F.dropout(self.weights(q, k, bias), dropout)
-        return self.merge(self.gather(weights, self.split_v(v, self.heads))) * self.gain
-
     def __call__(self, weights: Weights, inputs: list[Tensor], bias: Tensor, dropout: float = 0.0) -> Tensor:
-        q, k, v = (project(x, weights, name) for x, name in zip(inputs, "qkv", strict=True))
-        if "k.extra" in weights:  # torch's add_bias_kv
-            k, v = append(k, weights["k.extra"]), append(v, weights["v.extra"])
-        return project(self.context(q, k, v, bias, dropout), weights, "out")
+        q, k, v = (self._heads(weights, name, x) for name, x in zip("qkv", inputs, strict=True))
+        scores = (q * (q.shape[-1] ** -0.5 if self.scale is None else self.scale)) @ k.mT
+        for step in self.steps:
+            scores = step.on_scores(weights, scores)
+        scores = scores + F.pad(self.mask(bias), (0, k.shape[2] - bias.shape[-1]))  # appended keys are never masked
+        shares = self.normalise(scores)
+        for step in self.steps:
+            shares = step.on_shares(weights, shares, scores)
+        merged = merge_heads(F.dropout(shares, dropout) @ v) * self.gain
+        for step in self.steps:
+            merged = step.on_merged(weights, merged, inputs[0])
+        return project(merged, weights, "out")
+
+    def _heads(self, weights: Weights, name: str, x: Tensor) -> Tensor:
+        """The queries, keys or values that each query head works with."""
+        for step in self.steps:
+            x = step.on_input(weights, name, x)
+        x = project(x, weights, name)
+        if f"{name}.extra" in weights:  # torch's add_bias_kv
+            x = append(x, weights[f"{name}.extra"])
+        if self.zero_key and name != "q":
+            x = F.pad(x, (0, 0, 0, 1))
+        count = self.heads if name == "q" else self.key_heads or self.heads
+        heads = split_heads(x, count)
+        for step in self.steps:
+            heads = step.on_heads(weights, name, heads)
+        return heads if count == self.heads else heads.repeat_interleave(self.heads // count, 1)
 
 
 def append(sequence: Tensor, row: Tensor) -> Tensor:
@@ -125,12 +168,13 @@ class Norm:
     about_mean: bool = True
     spread: Callable[[Tensor, float], Tensor] = lambda variance, eps: (variance + eps).sqrt()
     affine: Callable[[Tensor, Tensor, Tensor], Tensor] = lambda x, gain, bias: x * gain + bias
+    times: float = 1.0
 
     def __call__(self, weights: Weights, x: Tensor) -> Tensor:
         mean = x.mean(self.axes, keepdim=True)
         squares = (x - mean if self.about_mean else x).square().sum(self.axes, keepdim=True)
         variance = squares if self.summed else squares / (x.numel() // mean.numel() - self.correction)
-        standard = self.centre(x, mean) / self.spread(variance, self.eps)
+        standard = self.centre(x, mean) / self.spread(variance, self.eps) * self.times
         return self.affine(standard, weights.get("weight", x.new_ones(())), weights.get("bias", x.new_zeros(())))
 
 
@@ -155,4 +199,10 @@ class Sinusoid:
         return torch.where(second, self.waves[1](angle), self.waves[0](angle)) * self.gain
 
 
-Form = Attention | FeedForward | Norm
+class PerPosition(Protocol):
+    """A feed-forward of any design."""
+
+    def __call__(self, weights: Weights, x: Tensor, dropout: float = 0.0) -> Tensor: ...
+
+
+Form = Attention | Norm | PerPosition

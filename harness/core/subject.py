@@ -39,6 +39,7 @@ class Subject:
     sizes: Sizes = Sizes()
     device: torch.device = torch.device("cpu")
     exempt: tuple[Tensor, ...] = ()  # parameters that are not expected to learn: frozen, or in a spare head
+    computed: frozenset[str] = frozenset()  # the roles of weights that are computed, and have no gradient of their own
     measured: tuple[Measured, ...] = ()
     mixtures: tuple[Callable[[Tensor], Tensor], ...] = ()  # each block of routed experts, on [batch, length, width]
     usage: Usage = Usage()
@@ -65,6 +66,7 @@ class Subject:
             Need.CAUSAL: self.causal or "self" in self.paired,
             Need.WEIGHTS: self.attention_weights is not None,
             Need.SINUSOID: self.table is not None,
+            Need.WRITABLE: not self.computed,
             Need.ROTARY: any(each.turns for each in self.measured),
             Need.GROUPS: any(len(set(each.key_of)) < len(each.key_of) for each in self.measured),
             Need.WINDOW: any(each.window for each in self.measured),
@@ -106,7 +108,7 @@ class Subject:
         """Of every input and weight, under a random upstream gradient: behind a norm, a plain sum has none."""
         case = case.map_inputs(lambda tensor: tensor.clone().requires_grad_(tensor.is_floating_point()))
         inputs = {stream: tensor for stream, tensor in case.inputs.items() if tensor.requires_grad}
-        slots = {role: self.slots[role] for role in (self.slots if roles is None else roles)}
+        slots = {role: self.slots[role] for role in roles or self.slots if role not in self.computed}
         leaves = {id(p): p for slot in slots.values() for p in slot.parameters if p.requires_grad}
         leaves |= {id(tensor): tensor for tensor in inputs.values()}
         found = dict(zip(leaves, backward(self(case), case, list(leaves.values())), strict=True))

@@ -1,7 +1,8 @@
 """Where a weight lives inside a module, and how weights are drawn."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
 
 import torch
 from torch import Tensor, nn
@@ -11,11 +12,13 @@ from torch import Tensor, nn
 class Slot:
     """A weight by role: a range of one parameter's rows, or entries of several, indexed as if flattened end to end.
 
-    An index of -1 stands for a zero that no parameter holds.
+    An index of -1 stands for a zero that no parameter holds. A weight that is computed from parameters, as by pruning,
+    is held as a plain tensor and cannot be written.
     """
 
     parameters: tuple[Tensor, ...]
     index: Tensor | slice = field(default_factory=lambda: slice(None))
+    offset: float = 0.0  # the weight is what is stored plus this, as in a gain of 1 + g
 
     @classmethod
     def rows(cls, parameter: Tensor, start: int, stop: int) -> "Slot":
@@ -24,15 +27,27 @@ class Slot:
     @classmethod
     def stack(cls, slots: list["Slot"]) -> "Slot":
         """One slot made of the rows of several."""
-        if len(slots) == 1:
-            return slots[0]
-        parameters: list[Tensor] = []
+        return slots[0] if len(slots) == 1 else cls.joined(slots, torch.cat)
+
+    @classmethod
+    def joined(cls, slots: list["Slot"], join: Callable[[list[Tensor]], Tensor]) -> "Slot":
+        """One slot from several, whose positions `join` arranges."""
+        parameters = tuple({id(p): p for slot in slots for p in slot.parameters}.values())
+        starts = dict(zip(map(id, parameters), accumulate((p.numel() for p in parameters), initial=0), strict=False))
         pieces = []
         for slot in slots:
-            index = slot.positions()
-            pieces.append(torch.where(index < 0, index, index + sum(p.numel() for p in parameters)))
-            parameters += slot.parameters
-        return cls(tuple(parameters), torch.cat(pieces))
+            index, own_start = slot.positions().long(), 0
+            moved = index.clone()
+            for parameter in slot.parameters:
+                own = (index >= own_start) & (index < own_start + parameter.numel())
+                moved += own * (starts[id(parameter)] - own_start)
+                own_start += parameter.numel()
+            pieces.append(moved)
+        return cls(parameters, join(pieces), slots[0].offset)
+
+    @property
+    def writable(self) -> bool:
+        return all(isinstance(parameter, nn.Parameter) for parameter in self.parameters)
 
     @property
     def shape(self) -> torch.Size:
@@ -42,8 +57,8 @@ class Slot:
     def start(self) -> int:
         """The address of the first entry. Two slots that start at the same one are the same weight."""
         if isinstance(self.index, slice):
-            return self.read().data_ptr()
-        offset = int(self.index.flatten()[0])
+            return self._stored(Tensor.detach).data_ptr()
+        offset = int(self.index[self.index >= 0][0] if self.index.flatten()[0] < 0 else self.index.flatten()[0])
         for parameter in self.parameters:
             if offset < parameter.numel():
                 break
@@ -58,11 +73,18 @@ class Slot:
     def select(self, rows: Tensor) -> "Slot":
         if isinstance(self.index, slice) and bool((rows.diff() == 1).all()):
             start = (self.index.start or 0) + int(rows[0])
-            return Slot.rows(self.parameters[0], start, start + len(rows))
-        return Slot(self.parameters, self.positions()[rows])
+            return replace(self, index=slice(start, start + len(rows)))
+        return self.arranged(lambda positions: positions[rows])
+
+    def arranged(self, arrange: Callable[[Tensor], Tensor]) -> "Slot":
+        return replace(self, index=arrange(self.positions()))
 
     def read(self, of: Callable[[Tensor], Tensor] = Tensor.detach) -> Tensor:
         """The weight, or whatever `of` gives for each parameter, such as its gradient. It may share their memory."""
+        stored = self._stored(of)
+        return stored + self.offset if self.offset and of is Tensor.detach else stored
+
+    def _stored(self, of: Callable[[Tensor], Tensor]) -> Tensor:
         if isinstance(self.index, slice):
             return of(self.parameters[0])[self.index]
         flat = self._flat(of)
@@ -70,6 +92,7 @@ class Slot:
         return flat.index_select(0, index.flatten().clamp(min=0)).view(index.shape).masked_fill_(index < 0, 0)
 
     def write(self, value: Tensor) -> None:
+        value = value - self.offset if self.offset else value
         if isinstance(self.index, slice):
             self.parameters[0].data[self.index].copy_(value)
             return

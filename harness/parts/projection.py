@@ -1,171 +1,170 @@
-"""Read a traced call as x W^T + b, however it is spelt, and find which parameter entries W and b are."""
+"""Read a traced call as x W^T + b, however it is spelt."""
 
-import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..core.case import Sizes
+from ..core.compare import difference
 from ..core.weights import Slot
-from ..tracing.trace import Node, ancestors, replay
+from ..tracing.graph import Node, descendants, replay
+from ..tracing.ops import DROPOUTS, KEEPS_VALUES, PICKS, PRODUCTS, REPEATS
+from .axes import Axes, layout_of
+from .products import product_of
+from .slots import slot_of, vector_slot
 
-Axes = tuple[int, ...]
-
-
-def canonical(node: Node, sizes: Sizes, features: Axes | None = None) -> Tensor | None:
-    """A traced tensor as [batch, length, features], if its shape shows those axes."""
-    value, lengths = node.value, (sizes.length, sizes.memory_length)
-    if value.ndim < 2:
-        return None
-    if features is None:
-        others = [axis for axis, size in enumerate(value.shape) if size not in (1, sizes.batch, *lengths)]
-        features = (others[0],) if len(others) == 1 else (-1,)
-    value = value.movedim(features, tuple(range(-len(features), 0))).flatten(-len(features))
-    if sizes.batch == 1 and 1 not in value.shape[:-1]:
-        value = value[None]
-    for length in lengths:
-        leading = list(value.shape[:-1])
-        if sizes.batch in leading:
-            batch = leading.index(sizes.batch)
-            leading[batch] = 0
-            if length in leading:
-                return value.movedim((batch, leading.index(length)), (0, 1)).flatten(2)
-    for length in lengths:
-        if len(value) == sizes.batch * length:  # rows were flattened: an earlier shape shows their order
-            while node.parents and len(node.value) == len(value):
-                node = max(node.parents, key=lambda parent: (bool(parent.streams), parent.index))
-            if len(node.value) == length:
-                return value.reshape(length, sizes.batch, -1).transpose(0, 1)
-            return value.reshape(sizes.batch, length, -1)
-    return None
+WEIGHTED = PRODUCTS | {"linear", "addmm", "conv1d", "tensordot", "grouped_mm"}
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True)
+class Operands:
+    source: Node
+    features: Axes  # the source's axes that are summed over
+    weight: Node
+    inward: Axes  # the weight's
+    bias: Node | None
+
+
+@dataclass(frozen=True, eq=False)
 class Projection:
     node: Node
     source: Node
-    x: Tensor  # [batch, length, features]
+    rows: Tensor  # [batch, length, features] of indices into the flattened source
+    layout: Tensor  # the same for the result
     weight: Node | None = None  # None where attention takes an input unprojected
-    inward: Axes = ()  # the weight's input axes
+    inward: Axes = ()
     bias: Node | None = None
+    biased: Node | None = None  # the sum, where the bias is added by a call of its own
+
+    @property
+    def x(self) -> Tensor:
+        return self.source.value.flatten()[self.rows]
+
+    @property
+    def output(self) -> Tensor:
+        output = self.node.value.flatten()[self.layout]
+        return output + self.bias.value.flatten().repeat(self.repeats) if self.bias and self.biased else output
+
+    @property
+    def width(self) -> int:
+        return self.layout.shape[-1]
+
+    @property
+    def nodes(self) -> list[Node]:
+        return [node for node in (self.weight and self.node, self.biased) if node]
+
+    @property
+    def repeats(self) -> int:
+        """More than one where a head-sized weight is applied to every head."""
+        return self.rows.shape[-1] // self.arranged(self.weight.value).shape[1] if self.weight else 1
 
     def arranged(self, weight: Tensor) -> Tensor:
         """[out, in]."""
         moved = weight.movedim(self.inward, tuple(range(-len(self.inward), 0)))
         return moved.reshape(-1, math.prod(weight.shape[axis] for axis in self.inward))
 
-    @property
-    def repeats(self) -> int:
-        """More than one where a head-sized weight is applied to every head."""
-        return (
-            self.x.shape[-1] // math.prod(self.weight.value.shape[axis] for axis in self.inward) if self.weight else 1
-        )
-
-    @functools.cached_property
-    def output(self) -> Tensor:
-        if self.weight is None:
-            return self.x
-        bias = None if self.bias is None else self.bias.value.flatten()
-        return F.linear(self.x.unflatten(-1, (self.repeats, -1)), self.arranged(self.weight.value), bias).flatten(2)
-
-    @property
-    def width(self) -> int:
-        if self.weight is None:
-            return self.x.shape[-1]
-        return self.weight.value.numel() * self.repeats**2 // self.x.shape[-1]
-
-    def repeats_call(self, other: "Projection") -> bool:
-        if not (self.weight and other.weight and torch.equal(self.x, other.x)):
-            return False
-        return torch.equal(self.weight.value, other.weight.value)
-
-    def slots(self) -> dict[str, Slot | None]:
-        """None for a weight that is computed from parameters rather than picked out of them."""
-        slots: dict[str, Slot | None] = {}
+    def slots(self, role: str) -> dict[str, Slot]:
+        slots = {}
         if self.weight:
             slot = slot_of(self.weight)
-            if slot and (self.inward != (1,) or self.weight.value.ndim != 2 or self.repeats > 1):
-                blocks = [self.arranged(slot.positions()) + 1] * self.repeats
-                slot = Slot(slot.parameters, torch.block_diag(*blocks) - 1)
-            slots["weight"] = slot
+            if self.repeats > 1:
+                slot = slot.arranged(lambda index: torch.block_diag(*[self.arranged(index) + 1] * self.repeats) - 1)
+            elif self.inward != (1,) or self.weight.value.ndim != 2:
+                slot = slot.arranged(self.arranged)
+            slots[f"{role}.weight"] = slot
         if self.bias:
-            slots["bias"] = vector_slot(self.bias, self.repeats)
+            slots[f"{role}.bias"] = vector_slot(self.bias, self.repeats)
         return slots
 
 
-def slot_of(node: Node) -> Slot | None:
-    """Found by replaying the node's history on parameters that hold their own positions."""
-    if node.parameter is not None:
-        return Slot((node.parameter,))
-    roots = {each: each.parameter for each in ancestors([node]) if each.parameter is not None}
-    counts = [root.value.numel() for root in roots]
-    pieces = torch.arange(1, sum(counts) + 1, dtype=torch.float64).split(counts)
-    index = replay(node, {root: piece.view(root.value.shape) for root, piece in zip(roots, pieces, strict=True)}) - 1
-    if not bool(((index >= -1) & (index < sum(counts))).all()):
-        return None
-    slot = Slot(tuple(roots.values()), index.int())
-    if not torch.equal(slot.read(), node.value):
-        return None
-    parameter, first = slot.parameters[0], int(index.flatten()[0])
-    if len(roots) == 1 and first >= 0 and parameter.shape[1:] == index.shape[1:]:
-        start = first // parameter[0].numel()
-        rows = Slot.rows(parameter, start, start + len(index))
-        return rows if torch.equal(rows.read(), node.value) else slot
-    return slot
+def is_weighted(node: Node) -> bool:
+    return node.op in WEIGHTED and any(parent.weighty and parent.value.ndim > 1 for parent in node.parents)
 
 
-def vector_slot(node: Node, repeats: int = 1) -> Slot | None:
-    slot = slot_of(node)
-    if slot is None or (len(slot.shape) == 1 and repeats == 1):
-        return slot
-    return Slot(slot.parameters, slot.positions().flatten().repeat(repeats))
+def unprojected(node: Node, sizes: Sizes) -> Projection | None:
+    layout = layout_of(node, sizes)
+    return None if layout is None else Projection(node, node, layout, layout)
 
 
 def as_projection(node: Node, sizes: Sizes) -> Projection | None:
-    operands = _operands(node)
-    if operands is None:
+    operands = operands_of(node)
+    if not (operands and operands.weight.weighty and operands.weight.value.ndim > 1):
         return None
-    first, second, bias = operands
-    (source, features), (weight, inward) = (first, second) if first[0].streams else (second, first)
-    if not (weight.weighty and weight.value.ndim > 1) or (bias and not bias.weighty):
+    if operands.bias and not operands.bias.weighty:
         return None
-    if (x := canonical(source, sizes, features)) is None:
+    inward = tuple(axis % operands.weight.value.ndim for axis in operands.inward)
+    plain = node.op == "conv1d" or (node.op not in ("einsum", "tensordot") and operands.weight.value.ndim == 2)
+    source, features = (operands.source, operands.features) if plain else _before_repeating(operands)
+    if (rows := layout_of(source, sizes, features)) is None:
         return None
-    projection = Projection(node, source, x, weight, tuple(axis % weight.value.ndim for axis in inward), bias)
-    fits = node.value.numel() == x.shape[0] * x.shape[1] * projection.width
-    return projection if fits else None
+    projection = Projection(node, source, rows, rows, operands.weight, inward, operands.bias)
+    layout = layout_of(node, sizes, features) if plain else _measured_layout(projection)
+    if layout is None or layout.shape[:2] != rows.shape[:2]:
+        return None
+    return _with_later_bias(replace(projection, layout=layout))
 
 
-def _operands(node: Node) -> tuple[tuple[Node, Axes], tuple[Node, Axes], Node | None] | None:
-    """Both operands of a product, each with the axes that are summed over, and the bias."""
+def operands_of(node: Node) -> Operands | None:
     if node.op in ("linear", "conv1d"):
         x, weight, bias = node.argument(0, "input"), node.argument(1, "weight"), node.argument(2, "bias")
         if node.op == "linear":
-            return (x, (-1,)), (weight, (-1,)), bias
+            return Operands(x, (-1,), weight, (-1,), bias)
         pointwise = weight.value.shape[1:] == (x.value.shape[-2], 1)
-        return ((x, (-2,)), (weight, (1, 2)), bias) if pointwise else None
-    if node.op in ("matmul", "addmm") and len(node.args) == 2 + (node.op == "addmm"):
-        return (node.args[-2], (-1,)), (node.args[-1], (-2,)), node.args[0] if node.op == "addmm" else None
+        return Operands(x, (-2,), weight, (1, 2), bias) if pointwise else None
+    if node.op == "addmm" and len(node.args) == 3:
+        return Operands(node.args[1], (-1,), node.args[2], (-2,), node.args[0])
+    if node.op == "grouped_mm":
+        return Operands(node.args[0], (-1,), node.args[1], (-2,), node.argument(3, "bias"))
     if node.op == "tensordot":
         dims = node.argument(2, "dims", 2)
         left, right = (range(-dims, 0), range(dims)) if isinstance(dims, int) else dims
-        return (node.args[0], tuple(left)), (node.args[1], tuple(right)), None
-    if node.op == "einsum" and len(node.parents) == 2 and isinstance(node.args[0], str):
-        terms, _, result = node.args[0].replace(" ", "").partition("->")
-        if len(labels := terms.split(",")) != 2:
-            return None
-        live = labels[0] if node.parents[0].streams else labels[1]
-        summed = [
-            label
-            for label in live
-            if label.isalpha() and label in labels[0] and label in labels[1] and label not in result
-        ]
-
-        def axes(term: str) -> Axes:
-            return tuple(term.index(a) - (len(term) if "." in term[: term.index(a)] else 0) for a in summed)
-
-        return ((node.parents[0], axes(labels[0])), (node.parents[1], axes(labels[1])), None) if summed else None
+        return Operands(node.args[0], tuple(left), node.args[1], tuple(right), None)
+    if node.op in PRODUCTS and (product := product_of(node)) and product.summed:
+        product = product.swapped() if _is_weight(product.operands[0]) else product
+        features, inward = (tuple(map(labels.index, product.summed)) for labels in product.labels[:2])
+        return Operands(product.operands[0], features, product.operands[1], inward, None)
     return None
+
+
+def _is_weight(node: Node) -> bool:
+    """Also rows of a weight that the input has picked."""
+    while node.op in KEEPS_VALUES | PICKS:
+        node = node.parents[0]
+    return node.weighty
+
+
+def _before_repeating(operands: Operands) -> tuple[Node, Axes]:
+    """Weights that are stored per head may each get a copy of the input."""
+    source = operands.source
+    while source.op in KEEPS_VALUES | REPEATS:
+        repeated, source = source.op in REPEATS, source.parents[0]
+        if repeated:
+            return source, (-1,)
+    return operands.source, operands.features
+
+
+def _measured_layout(projection: Projection) -> Tensor | None:
+    """On a random input all results differ, so their ranks tell which is which."""
+    assert projection.weight
+    source, weight = projection.source, projection.arranged(projection.weight.value)
+    if projection.rows.shape[-1] % weight.shape[1]:
+        return None
+    noise = torch.randn(source.value.shape, generator=torch.Generator().manual_seed(0))
+    actual = replay(projection.node, {source: noise}).flatten()
+    expected = F.linear(noise.flatten()[projection.rows].unflatten(-1, (-1, weight.shape[1])), weight).flatten(2)
+    if actual.numel() != expected.numel():
+        return None
+    layout = actual.argsort()[expected.flatten().argsort().argsort()].view(expected.shape)
+    return layout if difference(actual[layout], expected) < 1e-12 else None
+
+
+def _with_later_bias(projection: Projection) -> Projection:
+    moved = descendants([projection.node], lambda node: node is projection.node or node.op in KEEPS_VALUES - DROPOUTS)
+    for total in (child for node in moved for child in node.children if child.op == "add" and not projection.bias):
+        for bias in total.parents:
+            if bias.weighty and bias.size * projection.repeats == projection.width:
+                return replace(projection, bias=bias, biased=total)
+    return projection

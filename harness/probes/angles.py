@@ -11,17 +11,12 @@ from torch import Tensor
 from ..calling.convention import Convention
 from ..core.case import Sizes
 from ..core.causes import Cause, Finding, Place
+from ..parts.attention.rotary_causes import LOW_PRECISION as ROTARY
 from ..tracing.borrow import Borrowed
 from ..tracing.ops import here, leaves
 from .origins import Origins, Rounding
 from .own_dtype import dtype_name, run_as_it_came
 
-ROTARY = Cause(
-    "rotary.low-precision",
-    "Rotary positions or angles are computed in low precision, in {float16 or bfloat16}.",
-    "They should stay in float32 until the cosine and the sine are taken, or far positions turn by wrong angles.",
-    "Compute positions times frequencies in float32, outside autocast, and cast only the cosines and sines.",
-)
 POSITIONS = Cause(
     "positions.low-precision",
     "Positions or their angles are computed in low precision, in {float16 or bfloat16}.",

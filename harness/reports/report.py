@@ -27,6 +27,7 @@ class Report:
     clauses: list[Outcome] = field(default_factory=list)
     reading: list[str] = field(default_factory=list)  # short phrases, such as "batch first" and "8 heads"
     warnings: list[str] = field(default_factory=list)
+    design: dict[str, str] = field(default_factory=dict)  # by topic, to hold one module to another
 
     @property
     def verdict(self) -> str:
@@ -56,6 +57,7 @@ class Report:
             "clauses": [asdict(outcome) for outcome in self.clauses],
             "reading": list(self.reading),
             "warnings": list(self.warnings),
+            "design": dict(self.design),
         }
 
     def html(self) -> str:

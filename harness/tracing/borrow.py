@@ -23,6 +23,7 @@ from ..core.weights import members, randomise
 from .copies import Attributes, OnCpu, copies_of
 from .exclusive import exclusive, raise_interrupt
 from .ops import DEFAULT_EPS
+from .standins import standing_in
 from .state import containers_of, exchange, exchanging, held, snapshot
 from .wrappers import is_parallel, stand_in, stand_ins, uncompiled, unwrapped
 
@@ -115,6 +116,7 @@ def borrow(module: nn.Module, own_eps: bool = True) -> Iterator[Borrowed]:
         for each in found.values():
             if isinstance(each, nn.Module):
                 _settle(each)
+        stack.enter_context(standing_in())
         borrowed.attributes.originals = {copies[id(each)]: each for each in plain}
         borrowed.attributes.keep()
         yield borrowed

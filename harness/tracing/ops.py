@@ -12,30 +12,40 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from ..core.causes import Place
+from .standins import grouped_mm
 
 ALIASES = {
     "add": ("radd", "iadd"),
     "sub": ("rsub", "isub", "subtract"),
     "mul": ("rmul", "imul", "multiply"),
     "div": ("truediv", "rtruediv", "itruediv", "rdiv", "idiv", "divide", "true_divide"),
+    "clamp": ("clip", "clamp_min", "clamp_max"),
     "norm": ("linalg_norm", "linalg_vector_norm"),
     "matmul": ("mm", "bmm", "linalg_matmul"),
 }
 NAMES = {alias: name for name, aliases in ALIASES.items() for alias in aliases}
+OPERATORS_IN_PLACE = {f"__{name}__" for name in ("setitem", "iadd", "isub", "imul", "itruediv", "idiv", "ipow")}
 CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "cpu", "cuda"}
 DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_dropout"}
 RESHAPES = {"view", "reshape", "flatten", "unflatten", "view_as", "reshape_as"}
 MOVES = {"transpose", "permute", "movedim", "swapaxes", "squeeze", "unsqueeze", "contiguous", "clone", "T", "mT", "t"}
-KEEPS_VALUES = CASTS | DROPOUTS | RESHAPES | MOVES
+MOVES |= {"moveaxis", "swapdims", "mH", "adjoint"}
+KEEPS_VALUES = CASTS | DROPOUTS | RESHAPES | MOVES | {"detach", "data"}
+PICKS = {"getitem", "split", "chunk", "unbind", "narrow", "select", "index_select", "tensor_split", "split_with_sizes"}
+JOINS = {"cat", "concat", "concatenate", "stack", "pad", "setitem", "written"}
+REPEATS = {"expand", "expand_as", "broadcast_to", "repeat", "repeat_interleave", "tile"}
+REARRANGES = RESHAPES | MOVES | PICKS | JOINS | REPEATS
+PRODUCTS = {"matmul", "einsum"}
 REFUSALS = (Exception, SystemExit)  # what the user's code may raise without ending the check
-NARROW = (torch.float32, torch.float16, torch.bfloat16)
+NARROW = (torch.float32, torch.float16, torch.bfloat16, torch.complex64)
 # What `rms_norm` takes for eps=None in the dtype that the borrowed module came in. None leaves it to torch.
 DEFAULT_EPS: ContextVar[float | None] = ContextVar("default_eps", default=None)
 # Frames that never hold the user's mistake.
-FOLDERS = "core", "tracing", "calling", "parts", "wiring", "probes", "usage", "comparing", "diagnosis"
+FOLDERS = "core", "tracing", "calling", "parts", "wiring", "probes", "usage", "comparing"
 HARNESS = tuple(f"{Path(__file__).parents[1] / name}{os.sep}" for name in FOLDERS)
 PLUMBING = (f"{Path(torch.__file__).parent}{os.sep}", *HARNESS)
 
@@ -46,13 +56,15 @@ def name_of(function: Callable[..., Any]) -> str:
     name = getattr(function, "__name__", "")
     if name == "__get__":
         name = getattr(getattr(function, "__self__", None), "__name__", "")
+    if name in ("__float__", "__int__", "__bool__"):  # these give Python numbers, unlike their namesakes
+        return name
     name = name.strip("_")
     return NAMES.get(name, name)
 
 
 def in_place(function: Callable[..., Any]) -> bool:
     name = getattr(function, "__name__", "")
-    return name in ("__setitem__", "__iadd__", "__imul__") or (name.endswith("_") and not name.endswith("__"))
+    return name in OPERATORS_IN_PLACE or (name.endswith("_") and not name.endswith("__"))
 
 
 def mapped(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
@@ -131,14 +143,19 @@ def in_float64(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return args[0]
     if name in ("rms_norm", "add"):
         args, kwargs = _with_own_eps(name, args, kwargs)
+    if name == "grouped_mm":
+        return grouped_mm(*args, **kwargs)
     if name in ("to", "type"):
         args = tuple(map(_wider, args))
     if kwargs:
         kwargs = kwargs | {key: _wider(kwargs[key]) for key in ("dtype", "device") if key in kwargs}
     if any(map(_is_narrow, (*args, *kwargs.values()))):
         kept = 1 if in_place(func) or func.__name__ in ("__get__", "__set__") else 0
-        rest, kwargs = mapped((args[kept:], kwargs), Tensor, lambda x: x.double() if x.dtype in NARROW else x)
+        rest, kwargs = mapped((args[kept:], kwargs), Tensor, lambda x: x.to(_wider(x.dtype)))
         args = (*args[:kept], *mapped(rest, torch.dtype, _wider))
+    if name == "scaled_dot_product_attention" and not torch.backends.cuda.math_sdp_enabled():
+        with sdpa_kernel(SDPBackend.MATH):  # the kernel that the module asked for may refuse float64
+            return func(*args, **kwargs)
     return func(*args, **kwargs)
 
 
@@ -160,7 +177,7 @@ def _is_narrow(value: Any) -> bool:
 
 def _wider(argument: Any) -> Any:
     if isinstance(argument, torch.dtype):
-        return torch.float64 if argument in NARROW else argument
+        return torch.promote_types(argument, torch.float64) if argument in NARROW else argument
     if argument is torch.FloatTensor:
         return torch.DoubleTensor
     is_device = isinstance(argument, torch.device) or (isinstance(argument, str) and "Tensor" not in argument)

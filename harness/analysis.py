@@ -1,0 +1,58 @@
+"""Everything that can be learnt about a borrowed module before the clauses run. Read this file first."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from .calling.hints import Hints, stated_pad_ids
+from .core.causes import Finding
+from .core.evidence import Evidence
+from .core.usage import Usage
+from .probes.masks.causality import causality
+from .probes.masks.read import Masks, read_masks
+from .probes.observations import is_worth_probing, observations
+from .probes.sizes import size_faults, takes_any_length
+from .probes.stress import stress
+from .tracing.borrow import Borrowed
+from .usage.examine import examine_usage, prepared
+from .wiring.choice import best_reading
+from .wiring.reading import Reading
+
+
+@dataclass(frozen=True)
+class Analysis:
+    borrowed: Borrowed
+    hints: Hints
+    reading: Reading
+    findings: tuple[Finding, ...]
+    masks: Masks | None = None  # None if it is nothing that could be probed
+    longest: int = 0  # of the inputs that were tried
+    causal: bool = False
+    usage: Usage = Usage()
+    evidence: tuple[Evidence, ...] = ()
+
+
+def analyse(borrowed: Borrowed, hints: Hints, progress: Callable[[str], object] = lambda step: None) -> Analysis:
+    progress("finding a call and reading the parts")
+    borrowed.randomise(0)
+    hints = prepared(borrowed, hints)
+    reading = best_reading(borrowed, hints)
+    if not is_worth_probing(reading):
+        return Analysis(borrowed, hints, reading, tuple(reading.findings))
+
+    progress("probing the masks")
+    masks = read_masks(borrowed, reading, stated_pad_ids(borrowed.module, hints), hints.heads)
+    reading = replace(reading, convention=masks.convention)
+    any_length = takes_any_length(borrowed, reading.convention)
+    seen = [*masks.findings, *causality(borrowed, reading, masks), *observations(borrowed, reading, hints)]
+    seen += size_faults(borrowed, reading, any_length)
+
+    progress("trying other modes, other sizes and a long input")
+    stressed = stress(borrowed, reading, masks, any_length, [*reading.findings, *seen])
+
+    progress("trying the cache, the generation loop and the loss")
+    usage, used = examine_usage(borrowed, reading.convention, hints)
+    findings = (*stressed.reading.findings, *seen, *stressed.findings, *used.findings)
+    evidence = Evidence(not_exercised=stressed.not_exercised), used
+    return Analysis(
+        borrowed, hints, stressed.reading, findings, masks, stressed.longest, stressed.causal, usage, evidence
+    )

@@ -1,0 +1,139 @@
+"""Name a function of one number. It is sampled far beyond the usual range, where clamps show."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...core.causes import Cause, design
+from ...core.compare import COARSE
+from ...core.formula import unchanged
+from ..fit import confirmed, roundest
+from ..part import Deviation, Found
+
+Function = Callable[[Tensor], Tensor]
+NAMED: dict[str, Function] = {
+    "ReLU": F.relu,
+    "GELU": F.gelu,
+    "tanh GELU": partial(F.gelu, approximate="tanh"),
+    "sigmoid GELU": lambda x: x * torch.sigmoid(1.702 * x),
+    "SiLU": F.silu,
+    "squared ReLU": lambda x: F.relu(x).square(),
+    "ELU": F.elu,
+    "SELU": F.selu,
+    "Mish": F.mish,
+    "Hardswish": F.hardswish,
+    "Softplus": F.softplus,
+    "tanh": torch.tanh,
+    "sigmoid": torch.sigmoid,
+}
+_MAGNITUDES = torch.logspace(-1.5, 4, 23, dtype=torch.float64, device="cpu")
+SAMPLES = torch.cat([-_MAGNITUDES.flip(0), _MAGNITUDES])
+
+CLAMPED = design("feedforward.clamped", "The feed-forward's hidden units are clamped{, far from zero}.", at=("clamp",))
+NO_ACTIVATION = Cause(
+    "feedforward.no-activation",
+    "Nothing stands between the feed-forward's two projections, so together they are one linear map.",
+    "It should be W2 activation(W1 x + b1) + b2.",
+    "Apply ReLU or GELU to the hidden units, and keep the result.",
+    local=True,
+)
+REPEATED = Cause(
+    "feedforward.activation-repeated",
+    "The feed-forward applies {its activation} twice.",
+    "It should be W2 activation(W1 x + b1) + b2.",
+    "Apply the activation once.",
+    at=("gelu", "silu", "tanh", "sigmoid", "last"),
+    local=True,
+)
+RESCALED = Cause(
+    "feedforward.rescaled",
+    "In eval mode the feed-forward's hidden units are multiplied by {a constant}.",
+    "They should pass unscaled; dropout rescales in training only.",
+    "Remove the factor.",
+    at=("mul", "div", "last"),
+    local=True,
+)
+
+
+@dataclass(frozen=True)
+class Leaky:
+    slope: float
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return F.leaky_relu(x, self.slope)
+
+
+@dataclass(frozen=True)
+class Swish:
+    slope: float
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return x * torch.sigmoid(self.slope * x)
+
+
+@dataclass(frozen=True)
+class Clamped:
+    function: Function
+    low: float
+    high: float
+    first: bool  # whether the clamp falls on the function's input, or on its result
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self.first:
+            return self.function(x.clamp(self.low, self.high))
+        return self.function(x).clamp(self.low, self.high)
+
+
+def name_of(function: Function) -> str:
+    if isinstance(function, Clamped):
+        return (
+            f"{name_of(function.function)} clamped at {function.high if function.high < torch.inf else function.low:g}"
+        )
+    if isinstance(function, Swish):
+        return f"Swish with slope {function.slope:g}"
+    named = (name for name, known in NAMED.items() if known is function)
+    return next(named, "leaky ReLU" if isinstance(function, Leaky) else "no activation")
+
+
+def error_of(function: Function, values: Tensor) -> float:
+    """At each sample by its own size, or the far ones would drown the near ones."""
+    return float(((function(SAMPLES) - values).abs() / (1 + values.abs())).nan_to_num(torch.inf).max())
+
+
+def explain_activation(values: Tensor, bounds: list[float]) -> tuple[Function, Found] | None:
+    """The function that gives `values` at SAMPLES, without its faults. `bounds` are where a clamp may lie."""
+    for intended, actual, cause, detail in _candidates(values, bounds):
+        if (error := error_of(actual, values)) <= COARSE / 10:
+            deviations = [Deviation(cause, detail, {"activation": actual}, (), confirmed(error))] if cause else []
+            return intended, Found(deviations, error=error)
+    return None
+
+
+def _candidates(values: Tensor, bounds: list[float]) -> Iterator[tuple[Function, Function, Cause | None, str]]:
+    at = int((SAMPLES - 1).abs().argmin())
+    leaky = Leaky(roundest(float(values[0] / SAMPLES[0])))
+    swish = Swish(roundest(float(torch.logit(values[at] / SAMPLES[at]) / SAMPLES[at]), 1e-9))
+    yield from ((each, each, None, "") for each in NAMED.values())
+    yield F.relu, unchanged, NO_ACTIVATION, ""
+    yield from ((each, each, None, "") for each in (leaky, swish))
+    lows, highs = [-torch.inf, *bounds], [torch.inf, *bounds, float(values[-1])]
+    for function in *NAMED.values(), swish:
+        for low, high, first in ((a, b, c) for a in lows for b in highs for c in (True, False) if a < b):
+            clamped = Clamped(function, low, high, first)
+            yield clamped, clamped, CLAMPED, f": {name_of(clamped)}"
+    for name, function in NAMED.items():
+        yield function, partial(_twice, function), REPEATED, name
+        factor = float(values[-1] / function(SAMPLES)[-1])
+        yield function, partial(_times, function, factor), RESCALED, f"{factor:.4g}"
+
+
+def _twice(function: Function, x: Tensor) -> Tensor:
+    return function(function(x))
+
+
+def _times(function: Function, factor: float, x: Tensor) -> Tensor:
+    return function(x) * factor

@@ -1,0 +1,105 @@
+"""Hold a module to its own formula under other conditions than the short call in eval mode that it was read from."""
+
+import contextlib
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..core.case import Case, Sizes, blocked
+from ..core.causes import Cause, Finding
+from ..core.compare import difference
+from ..core.subject import Subject
+from ..tracing.borrow import Borrowed
+from ..tracing.ops import REFUSALS
+from ..tracing.steady import Steady
+from .dropout import training
+
+CONDITIONAL = Cause(
+    "call.depends-on-conditions",
+    "{Under some conditions} it computes something else than on an ordinary call.",
+    "Apart from dropout, the result should not depend on the mode, on `no_grad` or on the sizes of the input.",
+    "Look for a branch on `self.training`, on the grad mode or on a size, and for a table that is too short.",
+)
+Formula = Callable[[Case], Tensor]
+
+
+@dataclass(frozen=True)
+class Condition:
+    name: str  # it begins a sentence
+    sizes: Sizes
+    in_training: bool = False
+    gradients: bool = False
+    sides: tuple[str, ...] = ()  # where the padding stands, if that is what is special
+
+    @contextlib.contextmanager
+    def applied(self, borrowed: Borrowed) -> Iterator[None]:
+        borrowed.reset()
+        with (
+            training(borrowed) if self.in_training else contextlib.nullcontext(),
+            torch.set_grad_enabled(self.gradients),
+        ):
+            yield
+
+
+@dataclass(frozen=True)
+class Outcome:
+    condition: Condition
+    case: Case
+    error: float = 0.0
+    raised: BaseException | None = None
+    is_random: bool = False  # whether it drew numbers of its own, so that a difference proves nothing
+
+
+def modes(sizes: Sizes) -> list[Condition]:
+    return [Condition("In training mode", sizes, True, True), Condition("Under no_grad", sizes)]
+
+
+def odd_sizes(sizes: Sizes, heads: int, any_batch: bool, any_length: bool) -> list[Condition]:
+    """Sizes of 1, and sizes that coincide."""
+    batch, length, keys = sizes.batch, sizes.length, sizes.memory_length
+    one_length = keys == length
+    by_batch = {"With a batch of one": 1, "With as many rows as heads": heads, "With as many rows as positions": length}
+    by_length = {"At length 1": 1, "With as many positions as heads": heads}
+    found = [Condition(name, Sizes(size, length, keys)) for name, size in by_batch.items() if any_batch]
+    for name, size in by_length.items() if any_length else ():
+        found.append(Condition(name, Sizes(batch, size, size if one_length or size > 1 else keys)))
+    found += [Condition("With as many keys as queries", Sizes(batch, length, length))] * any_length
+    distinct = {each.sizes: replace(each, gradients=True) for each in reversed(found) if each.sizes != sizes}
+    return list(reversed(distinct.values()))
+
+
+def cases_for(subject: Subject, condition: Condition, masked: bool) -> list[Case]:
+    plain = subject.case(2, condition.sizes, masked=False)
+    if not (masked and (subject.padded or subject.paired)):
+        return [] if condition.sides else [plain]
+    if condition.sides:
+        return [replace(subject, sides=condition.sides, causal=False, paired=()).case(2, condition.sizes)]
+    return [plain, subject.case(2, condition.sizes)]
+
+
+def try_under(borrowed: Borrowed, subject: Subject, formula: Formula, condition: Condition, case: Case) -> Outcome:
+    """Compared at the real positions, and where the formula gives a query any key."""
+    states = random.getstate(), np.random.get_state()[1:3]  # type: ignore[index]
+    try:
+        with condition.applied(borrowed), Steady() as steady:
+            actual = subject.call(case).detach()
+    except REFUSALS as error:
+        return Outcome(condition, case, torch.inf, error)
+    drew = steady.drew or random.getstate() != states[0] or np.random.get_state()[2] != states[1][1]  # type: ignore[index]
+    with torch.no_grad():
+        expected = formula(case)
+    if "x" in case.padding and actual.shape == expected.shape and actual.shape[:2] == case.x.shape[:2]:
+        actual, expected = (each[~blocked(case.padding["x"])] for each in (actual, expected))
+    return Outcome(condition, case, difference(actual, expected), None, drew)
+
+
+def departs(outcome: Outcome, where: str = "") -> Finding:
+    masks = " with masks" * bool(outcome.case.padding or outcome.case.pairs)
+    shapes = " and ".join(str(list(x.shape)) for x in outcome.case.inputs.values())
+    amount = f"is off by {outcome.error:.2g}" if outcome.error < torch.inf else "is not finite, or has another shape"
+    evidence = f"Observed on {shapes}{masks}: the output {amount}{f', first in {where}' * bool(where)}."
+    return CONDITIONAL.seen(outcome.condition.name, evidence)

@@ -1,0 +1,156 @@
+"""Why the layers leave their formula under some condition. They are read again there, and the readings compared."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from ..core.case import Case
+from ..core.causes import OTHER_DESIGN, Finding, Place
+from ..core.formula import Attention
+from ..parts.attention.bias import DistanceBias
+from ..parts.attention.mask import WINDOW
+from ..parts.attention.read import MISREAD
+from ..parts.part import Deviation, Part
+from ..tracing.borrow import Borrowed
+from ..tracing.ops import REFUSALS, describe, place_of
+from ..tracing.trace import Call, traced
+from ..wiring.reading import Reading, wiring_of
+from ..wiring.wiring import Wiring
+from .conditions import CONDITIONAL, Outcome, departs
+from .crashes import is_deliberate
+from .leaks import READS_AHEAD, sees_the_future
+from .masks.causality import MISSING, NOT_CAUSAL, is_causal
+from .masks.causes import IGNORED, WINDOW_LOST
+
+BY_LENGTH = {"window", "positions"}  # what a long input may add to, or rescale
+
+
+def read_again(borrowed: Borrowed, reading: Reading, call: Call, outcome: Outcome) -> Wiring | None:
+    """None where sizes coincide, so that axes cannot be told apart, or where other parts are found."""
+    sizes = outcome.case.sizes
+    if outcome.raised or sizes.length in (1, sizes.batch) or not reading.wiring:
+        return None
+    try:
+        with outcome.condition.applied(borrowed):
+            wiring = wiring_of(borrowed, call, outcome.case, fresh=False)
+    except MISREAD:
+        return None
+    return wiring if [*wiring.roles.values()] == [*reading.wiring.roles.values()] else None
+
+
+def explain(borrowed: Borrowed, reading: Reading, call: Call, outcome: Outcome, again: Wiring | None) -> list[Finding]:
+    """Empty if the second reading is as sound as the first, so that rounding or a rescaling made the difference."""
+    name, error = outcome.condition.name, outcome.raised
+    if error:
+        raises = CONDITIONAL.seen(name, f"Observed: it raises {describe(error)}", [place_of(error)])
+        return [] if is_deliberate(error) or not place_of(error).file else [raises]
+    if again and reading.wiring:
+        if found := [*_new_faults(reading, again, name), *_changed_masks(reading.wiring, again, outcome)]:
+            return found
+        changed = next((new for old, new in zip(reading.parts, again.parts, strict=True) if not _alike(old, new)), None)
+        if changed is None and _same_sums(reading.wiring, again) and outcome.error < torch.inf:
+            return []
+        if changed and not changed.found.is_whole and any(each.severity == "variant" for each in reading.findings):
+            return [OTHER_DESIGN.seen(f"a design of its own {name[0].lower()}{name[1:]}")]
+        finding = departs(outcome, again.roles[changed] if changed else "")
+    else:
+        finding = departs(outcome)
+    with outcome.condition.applied(borrowed):
+        leaks = all(map(is_causal, reading.attentions)) and sees_the_future(
+            borrowed, call, outcome.case.unmasked(), False
+        )
+    finding = READS_AHEAD.seen(f"{name}, an output", finding.evidence) if leaks else finding
+    return [replace(finding, places=_new_line(borrowed, reading, call, outcome))]
+
+
+def with_what_length_shows(reading: Reading, long: Wiring) -> Reading:
+    """A window, and the far buckets of a bias, show on a long input only."""
+    assert reading.wiring
+    new = {old: _lengthened(old, new) for old, new in zip(reading.parts, long.parts, strict=True) if old.attends}
+    return replace(reading, wiring=reading.wiring.with_parts(new))
+
+
+def _lengthened(short: Part, long: Part) -> Part:
+    if not (isinstance(short.form, Attention) and isinstance(long.form, Attention)) or long.found.faults:
+        return short
+    if is_causal(short) != is_causal(long):
+        return short
+    far = next((step for step in long.form.steps if isinstance(step, DistanceBias)), None)
+    steps = tuple(far if far and isinstance(step, DistanceBias) else step for step in short.form.steps)
+    kept = [each for each in short.found.deviations if each.cause is not WINDOW]
+    windows = [replace(each, nodes=short.cut.nodes) for each in long.found.deviations if each.cause is WINDOW]
+    facts = {**short.found.facts, **{topic: each for topic, each in long.found.facts.items() if topic == "window"}}
+    slots = {**short.slots, **{role: slot for role, slot in long.slots.items() if role == "distance.weight" and far}}
+    found = replace(short.found, deviations=kept + windows, facts=facts, slots=slots)
+    return replace(short, form=replace(short.form, built_in=long.form.built_in, steps=steps), found=found)
+
+
+def _new_faults(reading: Reading, again: Wiring, condition: str) -> Iterator[Finding]:
+    for finding in again.findings:
+        if finding.severity == "fault" and finding.cause not in reading.faults:
+            yield replace(finding, summary=f"{condition}: {finding.summary[0].lower()}{finding.summary[1:]}")
+
+
+def _changed_masks(before: Wiring, again: Wiring, outcome: Outcome) -> Iterator[Finding]:
+    name, observed = outcome.condition.name, "Observed on this attention's scores."
+    for old, new in zip(before.attentions, again.attentions, strict=True):
+        if not (new.form and new.inside):
+            continue
+        if is_causal(old) and not is_causal(new):
+            deviation = Deviation(
+                MISSING, f"{name} self-attention is not causal and sees the future", evidence=observed
+            )
+        elif is_causal(new) and not is_causal(old) and outcome.condition.in_training:
+            deviation = Deviation(NOT_CAUSAL, "The causal mask is applied in training mode only")
+        elif old.found.facts.get("window") != new.found.facts.get("window"):
+            path = "only where a mask is passed" if "window" in new.found.facts else "only where no mask is passed"
+            deviation = Deviation(
+                WINDOW_LOST, path if outcome.case.padding else f"otherwise {name.lower()}", evidence=observed
+            )
+        elif _lets_through(new, outcome):
+            deviation = Deviation(IGNORED, f"{name} a mask that is passed does not hold", evidence=observed)
+        else:
+            continue
+        yield new.finding(deviation, again.roles[new])
+
+
+def _lets_through(part: Part, outcome: Outcome) -> bool:
+    assert part.inside and isinstance(part.form, Attention)
+    given, hidden = outcome.case.bias(part.form.site).isneginf(), part.inside.hiding.hidden
+    return given.shape[2:] == hidden.shape[2:] and bool((given & ~hidden & ~given.all(-1, keepdim=True)).any())
+
+
+def _alike(old: Part, new: Part) -> bool:
+    rescaled = old.found.facts.get("positions") != new.found.facts.get("positions")
+    free = BY_LENGTH | ({"scale"} if rescaled else set())
+    facts = [{topic: each for topic, each in part.found.facts.items() if topic not in free} for part in (old, new)]
+    return (
+        new.found.is_whole
+        and facts[0] == facts[1]
+        and ("positions" in old.found.facts) == ("positions" in new.found.facts)
+    )
+
+
+def _same_sums(one: Wiring, other: Wiring) -> bool:
+    def sums(wiring: Wiring) -> list[list[float]]:
+        return [[round(by, 6) for by in mix.values()] for mix in wiring.graph.mixes]
+
+    return other.unreadable == one.unreadable and sums(one) == sums(other)
+
+
+def _new_line(borrowed: Borrowed, reading: Reading, call: Call, outcome: Outcome) -> list[Place]:
+    """The first line that works on the input here, and not on an ordinary call."""
+    try:
+        usual = traced(borrowed, call, reading.trace.case.with_masks(_no_padding(reading.trace.case, outcome)))
+        with outcome.condition.applied(borrowed):
+            now = traced(borrowed, call, outcome.case, fresh=False)
+    except REFUSALS:
+        return []
+    known = {(node.op, node.place) for node in usual.nodes}
+    return [node.place for node in now.nodes if node.streams and (node.op, node.place) not in known][:1]
+
+
+def _no_padding(case: Case, outcome: Outcome) -> dict[str, torch.Tensor]:
+    """Masks that hide nothing, so that the lines which apply them count as ordinary."""
+    return {stream: torch.zeros(case.inputs[stream].shape[:2], dtype=torch.bool) for stream in outcome.case.padding}

@@ -1,0 +1,66 @@
+"""The probes that need no formula and no mask: of parameters, of state and of dropout."""
+
+import re
+from collections.abc import Iterator
+
+from ..calling.hints import BadHint, Hints
+from ..core.causes import FLOAT32, Finding
+from ..core.compare import EXACT
+from ..core.weights import members
+from ..parts.attention.cut import AttentionCut
+from ..parts.attention.heads import HEAD_COUNT
+from ..parts.part import Deviation
+from ..parts.positions.causes import LEARNED
+from ..parts.projection import is_weighted
+from ..tracing.borrow import Borrowed
+from ..wiring.reading import Reading
+from . import behaviour, parameters
+from .dropout import dropout_faults
+
+STATES_HEADS = re.compile(r"(n|num|nb|number)?_?(of_)?(attention_|attn_)?heads?(_num|_count)?|h", re.I).fullmatch
+
+
+def is_worth_probing(reading: Reading) -> bool:
+    """Also a model of unknown layers, if it is plain how to call it."""
+    is_model = reading.convention.tokens and sum(map(is_weighted, reading.whole.nodes)) > 1
+    return bool(reading.kind or reading.attentions or is_model)
+
+
+def observations(borrowed: Borrowed, reading: Reading, hints: Hints) -> Iterator[Finding]:
+    convention, whole = reading.convention, reading.whole
+    yield from _head_counts(borrowed, reading, hints.heads)
+    yield from parameters.hidden(borrowed)
+    yield from parameters.built_in_forward(borrowed, whole)
+    yield from parameters.shared(reading.wiring) if reading.wiring else ()
+    yield from parameters.unused(borrowed, reading)
+    yield from parameters.table_left_behind(borrowed, whole) if reading.encodings else ()
+    yield from behaviour.dropout_in_eval(whole)
+    yield from behaviour.state_kept(borrowed, convention, convention.case(1), convention.case(2))
+    yield from behaviour.input_changed(borrowed, convention, convention.case(1))
+    yield from dropout_faults(borrowed, reading.body(), reading.trace)
+    if reading.kind == "positional" and reading.encodings["x"].positions.learned:
+        yield LEARNED.seen()
+    if reading.error > EXACT:
+        yield FLOAT32.seen(f"{reading.error:.0e}")
+
+
+def _head_counts(borrowed: Borrowed, reading: Reading, hint: int | None) -> Iterator[Finding]:
+    """A module that states its number of heads should compute with that many."""
+    modules = members(borrowed.module)
+    for part in reading.attentions:
+        if not (part.inside and reading.wiring and isinstance(part.cut, AttentionCut)):
+            continue
+        found, width = part.inside.features.heads, part.inside.features.projected["q"].numel()
+        if hint and width % hint:
+            raise BadHint(f"heads is {hint}, which does not divide the width {width}")
+        own = vars(modules.get(part.path, borrowed.module))
+        stated = [hint] if hint else [value for name, value in own.items() if STATES_HEADS(name) and type(value) is int]
+        if (
+            stated
+            and found not in stated
+            and len(part.cut.firsts) <= 3
+            and all(each.cause.local for each in part.found.faults)
+        ):
+            detail = f"{found} head{'s' * (found > 1)}, not {stated[0]}"
+            deviation = Deviation(HEAD_COUNT, detail, {}, (), "Observed by following each feature to the scores.")
+            yield part.finding(deviation, reading.wiring.roles[part])

@@ -1,0 +1,152 @@
+"""Parameters that are hidden, shared, never used, or built anew on every call."""
+
+from collections.abc import Iterator
+from itertools import accumulate, pairwise
+
+from torch import Tensor, nn
+
+from ..calling.hints import submodules
+from ..core.causes import Cause, Finding, Place
+from ..core.weights import members, unregistered
+from ..parts.feedforward.experts_cut import CHOICES
+from ..parts.part import Deviation, Sort, common_path
+from ..parts.positions.causes import LEFT_BEHIND
+from ..tracing.borrow import Borrowed
+from ..tracing.graph import ancestors
+from ..tracing.trace import Trace
+from ..wiring.reading import Reading
+from ..wiring.wiring import Wiring
+
+MATRICES = {f"{name}.weight" for name in ("q", "k", "v", "out", "in", "gate", "up")} | {"weight"}
+UNREGISTERED = Cause(
+    "parameters.unregistered",
+    "{A layer} and the parameters beside it are kept in a plain list or dict, where no optimiser finds them.",
+    "They should be among `parameters()`, so that they are trained, moved and saved.",
+    "Use `nn.ModuleList` or `nn.ParameterList`.",
+    local=True,
+)
+SHARED = Cause(
+    "parameters.shared",
+    "{One weight serves in two places}.",
+    "Every projection, norm and layer should have weights of its own, and use them once.",
+    "Build a new module for each use (`[layer] * n` repeats one), and call each in its own place.",
+    explains=("parameters.unused", "unchecked.unreadable"),
+    local=True,
+)
+UNUSED = Cause(
+    "parameters.unused",
+    "The output does not depend on {some parameters}.",
+    "Every parameter should take part in the forward pass.",
+    "Call the module that was left out and use its result, or remove it.",
+    explains=("unchecked.unreadable", "attention.other-shape"),
+    local=True,
+)
+SPARE = Cause(
+    "parameters.spare",
+    "The output that was checked does not use {some parameters}.",
+    "That is usual for a second head, an optional embedding or a layer that was only copied from.",
+    "Nothing to change, if it is used elsewhere.",
+    "note",
+)
+TRANSIENT = Cause(
+    "parameters.built-in-forward",
+    "A module is built inside `forward`, so its weights are new on every call and never trained.",
+    "Modules should be built once.",
+    "Build it in `__init__`.",
+    explains=("dropout.in-eval", "call.state-kept"),
+)
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+def _owner(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def hidden(borrowed: Borrowed) -> Iterator[Finding]:
+    if names := unregistered(borrowed.module):
+        evidence = f"Observed: `parameters()` lacks {len(names)} of them."
+        yield UNREGISTERED.seen(f"`{names[0]}`", evidence, [Place(common_path([_owner(name) for name in names]))])
+
+
+def built_in_forward(borrowed: Borrowed, trace: Trace) -> Iterator[Finding]:
+    for node in ancestors([trace.output]):
+        if any(
+            each.parameter is not None and each.tracked and id(each.parameter) not in borrowed.paths
+            for each in node.parents
+        ):
+            yield TRANSIENT.seen(
+                "", f"Observed: `{node.op}` uses a parameter that the module does not hold.", [node.place]
+            )
+
+
+def shared(wiring: Wiring) -> Iterator[Finding]:
+    """Among the projections and the norms of the main path. A bias by distance is shared on purpose."""
+    seen: dict[int, str] = {}
+    for part in (part for part in wiring.parts if part.found.is_whole):  # otherwise roles are a guess
+        for name, slot in part.slots.items():
+            role = f"{wiring.roles[part]}.{name}"
+            if name in MATRICES and (other := seen.setdefault(slot.start, role)) != role:
+                detail, evidence = f"One weight serves as {other} and as {role}", "Observed: both are the same memory."
+                yield part.finding(Deviation(SHARED, detail, evidence=evidence), wiring.roles[part])
+
+
+def table_left_behind(borrowed: Borrowed, trace: Trace) -> Iterator[Finding]:
+    read = {node.value.data_ptr() for node in ancestors([trace.output]) if not node.op}
+    for module in submodules(borrowed.module):
+        for name, value in vars(module).items():
+            if isinstance(value, Tensor) and value.is_floating_point() and value.ndim > 1 and value.data_ptr() in read:
+                yield LEFT_BEHIND.seen(f"`{name}`", "", [Place(borrowed.paths[id(module)])])
+
+
+def idle_parameters(borrowed: Borrowed, trace: Trace) -> dict[str, nn.Parameter]:
+    used = {node.parameter.data_ptr() for node in ancestors([trace.output]) if node.parameter is not None}
+    return {
+        borrowed.paths[id(each)]: each for each in borrowed.parameters if each.data_ptr() not in used and each.numel()
+    }
+
+
+def unused(borrowed: Borrowed, reading: Reading) -> Iterator[Finding]:
+    trace, parts = reading.whole, members(borrowed.module)
+    held = {id(each) for part in reading.parts for slot in part.slots.values() for each in slot.parameters}
+    idle = {name: each for name, each in idle_parameters(borrowed, trace).items() if id(each) not in held}
+    touched = {id(node.parameter) for node in trace.nodes}
+    tables = [p.parameter for front in reading.fronts.values() for p in front.start.parents if p.parameter is not None]
+    one_table = len(set(map(id, tables))) < len(tables)  # source and target are looked up in the same embedding
+    # What is not understood may need its parameters for other inputs.
+    chooses = any(node.op in CHOICES and node.streams and not node.is_real for node in trace.nodes)
+    doubtful = not all(part.found.is_whole for part in reading.parts) or (chooses and not reading.is_whole)
+    sublayers = [part for part in reading.parts if part.sort is not Sort.NORM]
+    layers = {common_path([a.path, b.path]) for a, b in pairwise(sublayers) if a.attends and b.sort is Sort.FF} - {""}
+    layer_types = {type(parts[path]) for path in layers if path in parts}
+    busy = {
+        prefix for name, p in parts.items() if isinstance(p, nn.Parameter) and name not in idle for prefix in _up(name)
+    }
+
+    def is_spare(name: str) -> bool:
+        path = next(prefix for prefix in _up(name) if prefix not in busy and prefix in parts)
+        part = parts[path]  # the largest that is idle throughout
+        if type(part) in layer_types and not path.rpartition(".")[2].isdigit() and id(idle[name]) not in touched:
+            return True
+        if doubtful or not reading.parts:
+            return True
+        if not reading.ends or layers & set(_up(name)):
+            return False
+        if not isinstance(part, nn.Module):
+            return True
+        is_norm = all(parameter.ndim == 1 for parameter in part.parameters())
+        holds_layers = any(type(each) in layer_types for each in part.modules())
+        return not (is_norm or holds_layers or (one_table and isinstance(part, nn.Embedding)))
+
+    spare = [name for name in idle if is_spare(name)]
+    for cause, names in ((UNUSED, [name for name in idle if name not in spare]), (SPARE, spare)):
+        if names:
+            evidence = "Observed: no path leads from there to the output."
+            yield cause.seen(_listed(names), evidence, dict.fromkeys(Place(_owner(name)) for name in names))
+
+
+def _up(name: str) -> list[str]:
+    """a, a.b, a.b.c"""
+    return list(accumulate(name.split("."), "{}.{}".format))

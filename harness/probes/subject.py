@@ -1,0 +1,58 @@
+"""A call, behind the interface that draws cases under every mask that the module takes."""
+
+from torch import Tensor
+
+from ..core.case import SITES, Case
+from ..core.subject import Subject
+from ..tracing.borrow import Borrowed
+from ..tracing.ops import Widen
+from ..tracing.trace import Call
+from ..wiring.reading import Reading
+from .masks.causality import is_causal
+from .masks.read import Masks
+
+
+def widened(call: Call) -> Call:
+    def run(case: Case) -> Tensor:
+        with Widen():
+            return call(case)
+
+    return run
+
+
+def layers_subject(borrowed: Borrowed, reading: Reading, masks: Masks) -> Subject:
+    """The attention, layer or stacks."""
+    kind = reading.wiring.kind if reading.wiring else None
+    return _subject(borrowed, reading, masks, kind or "", reading.body(masks.convention), reading.widths)
+
+
+def model_subject(borrowed: Borrowed, reading: Reading, masks: Masks, stated_pad_ids: list[int]) -> Subject:
+    convention = masks.convention
+    subject = _subject(borrowed, reading, masks, "model", convention, dict(convention.widths))
+    usable = (each for each in stated_pad_ids if all(each < convention.widths[s] for s in convention.tokens))
+    subject.pad_id = convention.pad_ids.get("memory" if "memory" in convention.widths else "x", next(usable, None))
+    subject.vectors = tuple(stream for stream in convention.widths if stream not in convention.tokens)
+    return subject
+
+
+def knows_places(reading: Reading) -> bool:
+    """Whether the layers can tell where a key stands, or may be able to."""
+    return not reading.is_whole or any({"positions", "window"} & part.found.facts.keys() for part in reading.attentions)
+
+
+def _subject(
+    borrowed: Borrowed, reading: Reading, masks: Masks, kind: str, call: Call, widths: dict[str, int]
+) -> Subject:
+    own = [part for part in reading.attentions if kind == "attention" or "x" in part.sources[1][0].streams]
+    return Subject(
+        borrowed.module,
+        kind,
+        widened(call),
+        widths,
+        padded=tuple(stream for stream in widths if any(SITES[site][1] == stream for site in masks.padded)),
+        paired=tuple(site for site in SITES if site in masks.paired),
+        sides=("right",) if knows_places(reading) else masks.sides,  # a gap would move the words after it
+        causal=bool(own) and all(map(is_causal, own)),
+        sizes=masks.convention.sizes,
+        exempt=(*borrowed.frozen,),
+    )

@@ -1,0 +1,77 @@
+"""Plain versions of the torch functions that refuse float64, or that hide their arithmetic from a trace."""
+
+import contextlib
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor
+
+
+def grouped_mm(
+    rows: Tensor, matrices: Tensor, offs: Tensor | None = None, bias: Tensor | None = None, **_: Any
+) -> Tensor:
+    if offs is None:
+        return rows @ matrices
+    *groups, unused = rows.tensor_split(offs.tolist())
+    products = [group @ matrix for group, matrix in zip(groups, matrices, strict=True)]
+    if bias is not None:
+        products = [product + own for product, own in zip(products, bias, strict=True)]
+    return torch.cat([*products, unused.new_zeros(len(unused), matrices.shape[-1])])
+
+
+def checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    own = {"use_reentrant", "preserve_rng_state", "context_fn", "determinism_check", "debug", "early_stop"}
+    return function(*args, **{name: value for name, value in kwargs.items() if name not in own})
+
+
+def flex_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    score_mod: Any = None,
+    block_mask: Any = None,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    return_lse: bool = False,
+    *_: Any,
+    **__: Any,
+) -> Any:
+    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+    scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+    indices = torch.meshgrid(*map(torch.arange, scores.shape), indexing="ij")
+    if score_mod:
+        scores = score_mod(scores, *indices)
+    if block_mask is not None:
+        scores = scores.masked_fill(~block_mask.mask_mod(*indices), -torch.inf)
+    output = scores.softmax(-1).nan_to_num() @ value
+    return (output, scores.logsumexp(-1)) if return_lse else output
+
+
+@contextlib.contextmanager
+def standing_in() -> Iterator[None]:
+    """Checkpointing and `flex_attention` pass no torch function mode, so they are replaced where they are defined."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_replaced(torch.utils.checkpoint.checkpoint, checkpoint))
+        if flex := sys.modules.get("torch.nn.attention.flex_attention"):
+            stack.enter_context(_replaced(flex.flex_attention, flex_attention))
+        yield
+
+
+@contextlib.contextmanager
+def _replaced(function: Callable[..., Any], instead: Callable[..., Any]) -> Iterator[None]:
+    """The function's own code is swapped, since users hold it under names of their own."""
+
+    def detour(*args: Any, _instead: Callable[..., Any] = instead, **kwargs: Any) -> Any:
+        return _instead(*args, **kwargs)
+
+    function = inspect.unwrap(function)
+    before = function.__code__, function.__kwdefaults__
+    try:
+        function.__code__, function.__kwdefaults__ = detour.__code__, detour.__kwdefaults__
+        yield
+    finally:
+        function.__code__, function.__kwdefaults__ = before
