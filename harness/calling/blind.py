@@ -1,4 +1,4 @@
-"""Find the layout and the masks of a module whose attention could not be read, from its outputs alone.
+"""Find the masks of a module whose attention could not be read, from its outputs alone.
 
 An argument is a mask if, given it, the output no longer depends on what stands at a hidden position.
 """
@@ -14,7 +14,7 @@ from ..core.compare import EXACT, difference
 from ..tracing.borrow import Borrowed
 from ..tracing.ops import REFUSALS, Widen
 from .channel import CODES, FULL, PADDING, PAIRS, Channel
-from .convention import BATCH_FIRST, NONE, SEQUENCE_FIRST, UNBATCHED, Convention
+from .convention import NONE, Convention
 
 
 def free_arguments(convention: Convention) -> list[str]:
@@ -33,20 +33,15 @@ class Blind:
     heads: int | None
 
     def read(self, convention: Convention) -> Convention:
-        convention = self._laid_out(convention)
         for name in free_arguments(convention):
             if channel := self._channel(convention, name):
                 convention = convention.given({name: channel})
         return convention
 
-    def _laid_out(self, convention: Convention) -> Convention:
-        """Under the right layout, the rows of a batch do not see each other."""
-        flipped = replace(convention, returns="", layout=SEQUENCE_FIRST if convention.layout == BATCH_FIRST else BATCH_FIRST)
+    def keeps_rows_apart(self, convention: Convention) -> bool:
+        """As under the right layout they are."""
         first_row = torch.arange(convention.sizes.batch)[:, None] == 0
-        for each in (convention, flipped) if convention.layout != UNBATCHED else ():
-            if self._moves(each, each.case(), "x", first_row, first_row) is False:
-                return each
-        return convention
+        return self._moves(convention, convention.case(), "x", first_row, first_row) is False
 
     def _channel(self, convention: Convention, name: str) -> Channel | None:
         # The other masks stay neutral, or they would take the credit.

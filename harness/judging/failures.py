@@ -73,7 +73,7 @@ TOKENS_COMPETE = Cause(
     "What the routed experts give a token depends on the other tokens, as when a full expert drops some.",
     "Each token's experts should follow from that token alone.",
     "Leave any limit on an expert's capacity to training, and route along the expert axis only.",
-    explains=("unchecked.other-design",),
+    explains=("unchecked.other-design", READS_AHEAD.id),
 )
 # Clauses of behaviour, which no fault of mere arithmetic can break.
 OF_BEHAVIOUR = {
@@ -99,8 +99,9 @@ def explain_failures(analysis: Analysis, failed: Mapping[str, str]) -> Iterator[
     shortcut = failed.get("attention.self-attention-is-no-special-case")
     if shortcut and not any(finding.cause in UNREPEATABLE for finding in found):
         more.append(SHORTCUT.seen("", f"Observed: {shortcut}."))
-    if all(finding.cause.local for finding in found + more):
-        more += [cause.seen("", f"Observed: {failed[id]}.") for id, cause in OF_BEHAVIOUR.items() if id in failed][:1]
+    if all(finding.cause.local or finding.cause is READS_AHEAD for finding in found + more):
+        broken = [cause.seen("", f"Observed: {failed[id]}.") for id, cause in OF_BEHAVIOUR.items() if id in failed]
+        more += broken[:1]
     if failed and not (found or more):
         id = "model.reads-source-and-target"
         id, cause = (id, INPUT_UNREAD) if id in failed else (next(iter(failed)), UNEXPLAINED)

@@ -81,7 +81,7 @@ class Projection:
 
 
 def is_weighted(node: Node) -> bool:
-    return node.op in WEIGHTED and any(parent.weighty and parent.value.ndim > 1 for parent in node.parents)
+    return node.op in WEIGHTED and any(_is_weight(parent) and parent.value.ndim > 1 for parent in node.parents)
 
 
 def unprojected(node: Node, sizes: Sizes) -> Projection | None:

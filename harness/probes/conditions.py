@@ -83,18 +83,22 @@ def cases_for(subject: Subject, condition: Condition, masked: bool) -> list[Case
 
 def try_under(borrowed: Borrowed, subject: Subject, formula: Formula, condition: Condition, case: Case) -> Outcome:
     """Compared at the real positions, and where the formula gives a query any key."""
-    states = random.getstate(), np.random.get_state()[1:3]  # type: ignore[index]
+    before = _random_states()
     try:
         with condition.applied(borrowed), Steady() as steady:
             actual = subject.call(case).detach()
     except REFUSALS as error:
         return Outcome(condition, case, torch.inf, error)
-    drew = steady.drew or random.getstate() != states[0] or np.random.get_state()[2] != states[1][1]  # type: ignore[index]
+    drew = steady.pools_batch or _random_states() != before
     with torch.no_grad():
         expected = formula(case)
     if "x" in case.padding and actual.shape == expected.shape and actual.shape[:2] == case.x.shape[:2]:
         actual, expected = (each[~blocked(case.padding["x"])] for each in (actual, expected))
     return Outcome(condition, case, difference(actual, expected), None, drew)
+
+
+def _random_states() -> tuple[object, ...]:
+    return torch.get_rng_state().numpy().tobytes(), random.getstate(), str(np.random.get_state()[2:])  # type: ignore[index]
 
 
 def departs(outcome: Outcome, where: str = "") -> Finding:

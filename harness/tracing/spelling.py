@@ -82,6 +82,20 @@ def glu(input: Tensor, dim: int = -1) -> Tensor:
     return up * gate.sigmoid()
 
 
+def einsum(equation: str, *operands: Tensor) -> Tensor:
+    """Of three or more, two at a time."""
+    terms, _, result = equation.replace(" ", "").partition("->")
+    first, second, *rest = terms.split(",")
+    kept = "".join(label for label in dict.fromkeys(first + second) if label in "".join(rest) + result)
+    kept = kept.replace(".", "...")
+    joined = torch.einsum(f"{first},{second}->{kept}", *operands[:2])
+    return torch.einsum(f"{','.join([kept, *rest])}->{result}", joined, *operands[2:])
+
+
+def is_fused(op: str, args: tuple[Any, ...]) -> bool:
+    return op in SPELT_OUT and (op != "einsum" or (len(args) > 3 and "->" in str(args[0])))
+
+
 SPELT_OUT: dict[str, Callable[..., Any]] = {
-    each.__name__: each for each in (scaled_dot_product_attention, multi_head_attention_forward, baddbmm, glu)
+    each.__name__: each for each in (scaled_dot_product_attention, multi_head_attention_forward, baddbmm, glu, einsum)
 }

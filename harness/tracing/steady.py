@@ -13,11 +13,11 @@ WEIGHS = {"softmax", "scaled_dot_product_attention", "multi_head_attention_forwa
 
 
 class Steady(Widen):
-    drew = False  # random numbers of its own, or statistics of the batch
+    pools_batch = False  # as a batch norm does in training
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         op = name_of(func)
-        self.drew |= op in RANDOM or op == "batch_norm"
+        self.pools_batch |= op == "batch_norm"
         args, kwargs, _ = without_dropout(op, args, kwargs or {})
         result = super().__torch_function__(func, types, args, kwargs)
         return mapped(result, torch.Tensor, _without_nan) if op in WEIGHS else result

@@ -14,7 +14,7 @@ from ..core.case import Case
 from .borrow import Borrowed
 from .graph import Node
 from .ops import here, in_float64, in_place, leaves, mapped, name_of
-from .spelling import SPELT_OUT
+from .spelling import SPELT_OUT, is_fused
 from .steady import without_dropout
 
 QUESTIONS = {"shape", "size", "dim", "ndim", "dtype", "device", "len", "version", "is_floating_point", "requires_grad"}
@@ -64,7 +64,7 @@ class Recorder(TorchFunctionMode):
         op, kwargs = name_of(func), kwargs or {}
         if op in QUESTIONS:
             return func(*args, **kwargs)
-        if op in SPELT_OUT and not in_place(func):
+        if is_fused(op, args) and not in_place(func):
             return self._spell_out(op, func, args, kwargs)
         return self._record(op, func, args, kwargs)
 

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
 
+from ..calling.blind import Blind
 from ..calling.calls import find_calls, makes_up_ids, runs
 from ..calling.convention import BATCH_FIRST, SEQUENCE_FIRST, Convention
 from ..calling.hints import Hints
@@ -36,6 +37,8 @@ def _best_of(borrowed: Borrowed, conventions: list[Convention], hints: Hints) ->
         readings.append(_read(borrowed, convention, hints))
         if not any(_doubts(readings[-1], hints)):
             return readings[-1]
+    if not all(reading.is_whole for reading in readings):  # under a wrong layout, an unknown design may look like a fault
+        readings = [each for each in readings if Blind(borrowed, None).keeps_rows_apart(each.convention)] or readings
     best = min(readings, key=lambda reading: _doubts(reading, hints))
     for plainer in _without_optional_inputs(best.convention) if not best.is_whole or WRONG_INPUT in best.faults else ():
         with contextlib.suppress(*REFUSALS):

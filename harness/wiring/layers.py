@@ -4,7 +4,7 @@ from collections import Counter
 
 from ..core.role import Role
 from ..parts.part import Part, Sort
-from .graph import Graph
+from .graph import Graph, Mix
 
 STANDARD = {"encoder": [Sort.SELF, Sort.FF], "decoder": [Sort.SELF, Sort.CROSS, Sort.FF]}
 SPELLING = {Sort.SELF: "self", Sort.CROSS: "cross", Sort.FF: "ff"}
@@ -38,11 +38,19 @@ def intended_sorts(side: str, sublayers: list[Part]) -> list[Sort]:
 
 def in_order(graph: Graph, stages: list[Part]) -> list[Part]:
     """A feed-forward that runs beside an attention may be computed first, and still counts as the second."""
-    stages = list(stages)
-    for at, (first, second) in enumerate(zip(stages, stages[1:], strict=False)):
-        if first.sort is Sort.FF and second.sort is Sort.SELF and graph.input(first) == graph.input(second):
-            if Sort.SELF not in [each.sort for each in stages[max(at - 1, 0) : at]] and len(graph.input(first)) == 1:
-                stages[at : at + 2] = second, first
+
+    def own_norm(sublayer: Part) -> list[Part]:
+        return [term for term in graph.input(sublayer) if isinstance(term, Part) and term.sort is Sort.NORM][:1]
+
+    def reads(sublayer: Part) -> Mix:
+        return graph.input([*own_norm(sublayer), sublayer][0])
+
+    stages, sublayers = list(stages), [stage for stage in stages if stage.sort is not Sort.NORM]
+    for first, second in zip(sublayers[::2], sublayers[1::2], strict=False):
+        if (first.sort, second.sort) == (Sort.FF, Sort.SELF) and reads(first) == reads(second):
+            moved = [*(norm for norm in own_norm(first) if norm not in own_norm(second)), first]
+            stages = [stage for stage in stages if stage not in moved]
+            stages[stages.index(second) + 1 : stages.index(second) + 1] = moved
     return stages
 
 

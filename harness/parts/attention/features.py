@@ -92,6 +92,7 @@ def _as_intended(cut: AttentionCut, layout: Layout, found: Found) -> Features:
     q, k, v = (rows.features for rows in (layout.q, layout.k, layout.v))
     width = layout.q.columns.index.shape[2]
     found += Found(fields={"key_heads": len(k) // width} if len(k) < len(q) else {})
+    found += Found(facts={"positions": "rotary"} if layout.q.columns.mixes else {})
     merged, scale = torch.arange(cut.last.rows.shape[-1]), _factor(layout.q) * _factor(layout.k)
     return Features(layout, max(len(q) // width, 1), {"q": q, "k": k, "v": v}, merged, scale, 1.0, found)
 

@@ -11,10 +11,10 @@ from ...core.case import blocked
 from ...core.causes import OTHER_DESIGN, UNEXPLAINED
 from ...core.compare import COARSE, difference
 from ...core.formula import Attention
-from ...tracing.graph import Node, between
+from ...tracing.graph import Node, between, parameters_of, replay
 from ...tracing.ops import KEEPS_VALUES
 from ..flow import Flow
-from ..part import Deviation, Found, Part, Sort, Unknown, unknown
+from ..part import Deviation, Found, Part, Sort, Unknown, fault, unknown
 from ..projection import Projection
 from ..slots import vector_slot
 from .bias import read_bias
@@ -25,7 +25,7 @@ from .mask import Hiding, hiding_of, read_built_in
 from .merge import GAIN, SCALE_LATE
 from .packing import read_packing, source_of
 from .scores import describe_cap, judge_scale, read_scoring
-from .softmax import learned_keys, read_softmax
+from .softmax import CANCELLED, learned_keys, read_softmax
 
 # What a step that cannot be read may raise, besides saying so.
 MISREAD = Unknown, RuntimeError, IndexError, ValueError, KeyError, StopIteration
@@ -144,6 +144,7 @@ def _confirmed(flow: Flow, part: Part) -> Part:
     )
     error = difference(expected[real], cut.output[real]) if expected.shape == cut.output.shape else math.inf
     picture = (expected[0], cut.output[0]) if expected.isfinite().all() and found.faults else None
+    found += _without_role(cut, found) if found.is_whole and not found.faults else Found()
     if found.is_whole and not found.faults:
         found += Found(error=error) if error <= COARSE else unknown("steps that are put together in a way of their own")
     if found.is_whole:
@@ -153,6 +154,21 @@ def _confirmed(flow: Flow, part: Part) -> Part:
         unexplained = Deviation(UNEXPLAINED, "An attention differs from the formula", None, found.deviations[-1].nodes)
         return replace(part, found=replace(found, deviations=[*kept, unexplained]), picture=picture)
     return replace(part, form=None, found=found)
+
+
+def _without_role(cut: AttentionCut, found: Found) -> Found:
+    """A parameter that the formula does without either cancels out, or was mistaken for a constant."""
+    held = {id(each) for slot in found.slots.values() for each in slot.parameters}
+    if not all(slot.writable for slot in found.slots.values()):
+        return Found()
+    for node in cut.core:
+        for root in (root for each in node.parents if each.weighty for root in parameters_of(each)):
+            if id(root.parameter) not in held:
+                moved = replay(cut.last.source, {root: root.value + torch.rand_like(root.value)})
+                if difference(moved, cut.last.source.value) > 1e-9:
+                    return unknown("further parameters inside attention", [node])
+                return fault(CANCELLED, "", [node], "Observed: other values for it give the same output.")
+    return Found()
 
 
 def _is_plain(cut: AttentionCut, found: Found) -> bool:

@@ -79,6 +79,13 @@ OVERFLOW = Cause(
     at=("exp",),
     local=True,
 )
+CANCELLED = Cause(
+    "softmax.cancels-parameter",
+    "A parameter of the attention has no effect, because the softmax cancels it.",
+    "A sink should be one more column of the scores, whose weight is dropped afterwards.",
+    "Append it to the scores, take the softmax, cut its column off, and do not renormalise.",
+    local=True,
+)
 WEIGHTED_SUM = Cause(
     "attention.weighted-sum",
     "The values {are not summed by their weights}.",

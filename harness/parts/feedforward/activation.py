@@ -34,6 +34,14 @@ _MAGNITUDES = torch.logspace(-1.5, 4, 23, dtype=torch.float64, device="cpu")
 SAMPLES = torch.cat([-_MAGNITUDES.flip(0), _MAGNITUDES])
 
 CLAMPED = design("feedforward.clamped", "The feed-forward's hidden units are clamped{, far from zero}.", at=("clamp",))
+WRONG_SIDE = Cause(
+    "feedforward.clamp-wrong-side",
+    "The feed-forward's hidden units are clamped to {one side of zero}, so ordinary ones all come out alike.",
+    "A clamp should only cut off values far from zero.",
+    "Pass the limit by name, as `max=`.",
+    at=("clamp",),
+    local=True,
+)
 NO_ACTIVATION = Cause(
     "feedforward.no-activation",
     "Nothing stands between the feed-forward's two projections, so together they are one linear map.",
@@ -124,6 +132,8 @@ def _candidates(values: Tensor, bounds: list[float]) -> Iterator[tuple[Function,
     for function in *NAMED.values(), swish:
         for low, high, first in ((a, b, c) for a in lows for b in highs for c in (True, False) if a < b):
             clamped = Clamped(function, low, high, first)
+            if low > 0 or high < 0:
+                yield function, clamped, WRONG_SIDE, f"at least {low:g}" if low > 0 else f"at most {high:g}"
             yield clamped, clamped, CLAMPED, f": {name_of(clamped)}"
     for name, function in NAMED.items():
         yield function, partial(_twice, function), REPEATED, name

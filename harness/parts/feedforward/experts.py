@@ -10,7 +10,7 @@ from ...core.causes import design
 from ...core.compare import COARSE, difference
 from ...core.formula import PerPosition, Weights, project, within
 from ...core.weights import Slot
-from ...tracing.graph import Node, ancestors
+from ...tracing.graph import Node, ancestors, unmoved
 from ..fit import confirmed, roundest
 from ..flow import Flow
 from ..part import Deviation, Found, Part, Sort, Unknown, unknown
@@ -51,7 +51,7 @@ class Experts:
 
 def read_experts(flow: Flow, cut: ExpertsCut, members: Mapping[str, object]) -> Part:
     router = cut.router
-    sources = [(router.source, router.x)]
+    sources = [(unmoved(router.source), router.x)]
     try:
         expert, shared, found = read_feed_forwards(flow, cut, members)
         found += Found(slots=router.slots("router") | _selection_bias(cut))

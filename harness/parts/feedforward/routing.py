@@ -77,7 +77,7 @@ class Routing:
             shares = shares.softmax(-1)
         if self.renormalised:
             shares = shares / shares.sum(-1, keepdim=True)
-        return self._slipped(torch.zeros_like(scores), chosen, shares)
+        return self._slipped(logits, chosen, shares)
 
     def _within_groups(self, merit: Tensor) -> Tensor:
         if self.groups is None:
@@ -88,7 +88,8 @@ class Routing:
         lost = torch.ones_like(grouped[..., 0], dtype=torch.bool).scatter(-1, winners, False)
         return grouped.masked_fill(lost[..., None], -torch.inf).flatten(-2)
 
-    def _slipped(self, nothing: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+    def _slipped(self, logits: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+        nothing = torch.zeros_like(logits)
         changed = {
             "unweighted": torch.ones_like(shares),
             "reversed": shares.flip(-1),
@@ -96,8 +97,14 @@ class Routing:
             "best only": shares * (chosen == chosen[..., :1]),
             "last slot": shares * (chosen == chosen[..., -1:]),
             "last expert": shares * (chosen == chosen.amax(-1, keepdim=True)),
+            "no last": shares * (chosen != logits.shape[-1] - 1),
+            "no first": shares * (chosen != 0),
             "squared": shares.square(),
         }
+        if self.slip == "unmasked":
+            return nothing.scatter(-1, chosen, logits.gather(-1, chosen)).softmax(-1)
+        if self.slip == "by number":
+            chosen = chosen.sort().values
         if self.slip == "by rank":
             chosen = torch.arange(self.chosen).expand_as(chosen)
         return nothing.scatter(-1, chosen, changed.get(self.slip, shares))
@@ -111,6 +118,10 @@ SLIPS = {
     "twice": (WEIGHTS, "a second softmax over the chosen probabilities"),
     "biased": (WEIGHTS, "their scores plus the bias that should only steer the choice"),
     "reversed": (WEIGHTS, "each other's scores"),
+    "by number": (WEIGHTS, "each other's scores, since the indices were sorted and the scores were not"),
+    "unmasked": (WEIGHTS, "a softmax in which the logits that were not chosen count as 0, not as -inf"),
+    "no last": (CHOICE, "chooses the last expert, which is never run"),
+    "no first": (CHOICE, "chooses the first expert, which is never run"),
     "first share": (WEIGHTS, "the best expert's score, all alike"),
     "squared": (WEIGHTS, "their scores twice"),
     "worst": (CHOICE, "picks the experts with the lowest scores"),

@@ -40,6 +40,7 @@ class Answer:
     deviation: Deviation | None = None
     picture: Picture | None = None
     nodes: tuple[Node, ...] = ()  # where the mask falls, or should
+    leaks: bool = False  # whether a key that should be hidden is not
 
     @property
     def site(self) -> str:
@@ -108,7 +109,7 @@ def _answer(part: Part, hiding: Hiding, given: Tensor, padded_queries: Tensor | 
         return Answer(part, reaction, picture=picture)
     for deviation in (each for each, expected in _deviations(given, own, now, reach) if matches(expected)):
         return Answer(part, Reaction.DEVIATES, deviation, picture)
-    return Answer(part, Reaction.UNKNOWN)
+    return Answer(part, Reaction.UNKNOWN, leaks=bool((given & ~now & real).any()))
 
 
 def _deviations(given: Tensor, own: Tensor, now: Tensor, reach: Reach | None) -> Iterator[tuple[Deviation, Tensor]]:

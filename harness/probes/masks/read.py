@@ -55,8 +55,6 @@ def read_masks(borrowed: Borrowed, reading: Reading, stated_pad_ids: list[int], 
 
 def _from_outputs(borrowed: Borrowed, reading: Reading, heads: int | None) -> Masks:
     convention = reading.convention if reading.faults else Blind(borrowed, heads).read(reading.convention)
-    if convention.layout != reading.convention.layout and reading.wiring:
-        convention = reading.convention
     channels = convention.channels.values()
     padded, paired = (frozenset(each.site for each in channels if getattr(each, sort)) for sort in ("padding", "pairs"))
     return Masks(convention, padded, paired, ("right",), tuple(free_arguments(convention)), heard=False)
@@ -109,14 +107,12 @@ class _Search:
         prober, convention = self.prober, self.convention
         probes = prober.probes(convention, name, convention.sizes)
         if MASK_NAME.search(name) and all(probe.rank == NOT_UNDERSTOOD for probe in probes):
-            ran = {probe.channel for probe in probes}
-            self.findings += [] if ran else refuses_every_mask(prober.borrowed, prober.reading, prober.refused)
-            at_the_end = [
-                each for each in prober.probes(convention, name, convention.sizes, ["right"]) if each.rank == OBEYED
-            ]
-            if at_the_end and at_the_end[0].channel in ran:
-                self._say(causes.PADDING_SIDE, at_the_end[0].having(*HEARD), "", f"Confirmed by passing `{name}`.")
-            self.sides = ("right",) if at_the_end and at_the_end[0].channel not in ran else self.sides
+            self.findings += [] if probes else refuses_every_mask(prober.borrowed, prober.reading, prober.refused)
+            at_the_end = [each for each in prober.probes(convention, name, convention.sizes, ["right"]) if each.rank == OBEYED]
+            for obeyed in at_the_end[:1]:
+                leaking = [each for probe in probes if probe.channel == obeyed.channel for each in probe.answers if each.leaks]
+                self._say(causes.PADDING_SIDE, leaking, "", f"Confirmed by passing `{name}` as {obeyed.channel}.")
+                self.sides = self.sides if leaking else ("right",)
             telling = prober.telling_sizes(convention.sizes)
             probes += at_the_end or [probe for sizes in telling for probe in prober.probes(convention, name, sizes)]
         chosen = min(probes, key=lambda probe: probe.rank, default=None)
