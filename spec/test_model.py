@@ -28,8 +28,8 @@ def test_swapping_two_words_changes_the_prediction(subject, case):
     for stream in case.inputs.keys() - subject.vectors:
         ids = case.inputs[stream]
         swapped = subject(case.with_inputs(**{stream: torch.cat([ids[:, :2].flip(1), ids[:, 2:]], 1)}))
-        last = -1 if Need.EACH_POSITION in subject.offers else slice(None)
-        subject.assert_differs(swapped[:, last], output[:, last])
+        after = slice(2, None) if Need.EACH_POSITION in subject.offers else slice(None)
+        subject.assert_differs(swapped[:, after], output[:, after])
 
 
 def unpadded(subject, case):

@@ -28,10 +28,10 @@ class Grid:
             grid[labels] = value
         return grid[1:].view(self.shape)
 
-    def write(self, grid: Tensor) -> list[Tensor]:
-        """Entries outside the grid, such as appended keys, keep their traced values."""
-        pairs = zip(self.labels, self.nodes, strict=True)
-        return [torch.where(labels > 0, grid.flatten()[labels - 1], node.value) for labels, node in pairs]
+    def write(self, grid: Tensor, others: Sequence[Tensor] | None = None) -> list[Tensor]:
+        """Entries outside the grid, such as appended keys, come from `others` or else from the trace."""
+        pairs = zip(self.labels, others or [node.value for node in self.nodes], strict=True)
+        return [torch.where(labels > 0, grid.flatten()[labels - 1], other) for labels, other in pairs]
 
     def at(self, later: Sequence[Node]) -> "Grid":
         labels = carried({node: own.double() for node, own in zip(self.nodes, self.labels, strict=True)}, later)
@@ -52,11 +52,14 @@ class Weighing:
     held: Sequence[Node]  # maxima that are taken out before a softmax, and are held at zero
 
     def logits_of(self, products: Tensor | float) -> Tensor:
-        given = self.products.write(torch.as_tensor(products).expand(self.products.shape))
-        return self.logits.read(self.scoring(*given, *(torch.zeros_like(each.value) for each in self.held)), -torch.inf)
+        return self.logits.read(self._scored(products), -torch.inf)
 
     def shares_of(self, logits: Tensor) -> Tensor:
-        return self.shares.read(self.normalising(*self.logits.write(logits)), 0.0)
+        return self.shares.read(self.normalising(*self.logits.write(logits, self._scored(0.0) if self.held else None)), 0.0)
+
+    def _scored(self, products: Tensor | float) -> list[Tensor]:
+        given = self.products.write(torch.as_tensor(products).expand(self.products.shape))
+        return self.scoring(*given, *(torch.zeros_like(each.value) for each in self.held))
 
     def noise(self, seed: int = 0) -> Tensor:
         return torch.randn(self.products.shape, generator=torch.Generator().manual_seed(seed))
