@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..core.causes import one_per_cause
 from ..core.compare import COARSE, EXACT, difference
-from ..diagnosis.parameters import SHARED
+from ..probes.parameters import SHARED
 from ..reports.wording import count, location, some
 from ..tracing.ops import REFUSALS, describe
 from . import roles
@@ -39,7 +39,7 @@ class Comparison:
 
     def __post_init__(self) -> None:
         facts, specimen = self.snapshot.facts, self.specimen
-        same_cut = specimen.has_ends and sorted(facts.stages) == sorted(each.name for each in specimen.reading.stages)
+        same_cut = specimen.has_ends and sorted(facts.stages) == sorted(specimen.paths)
         trials = [pair for pair in self.snapshot.trials if (same_cut or not pair[0].layers) and self._takes(pair[0])]
         self.rounded = list(facts.rounded)
         for trial in {trial.layers: trial for trial, _ in reversed(trials)}.values():
@@ -121,7 +121,7 @@ class Comparison:
         specimen = self.specimen
         if specimen.reading.kind == "positional":
             return "positions"
-        paths = {stage.name: stage.path for stage in specimen.reading.stages}
+        paths = specimen.paths
         staged = [pair for pair in self.compared if pair[0].staged]
         for trial, expected in staged:
             try:

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from ..calling.hints import submodules
-from ..diagnosis.behaviour import RANDOM
 from ..tracing.borrow import Borrowed
 from ..tracing.ops import DROPOUTS, REFUSALS, Widen, name_of
-from ..tracing.trace import PACKED_ATTENTION
+from ..tracing.spelling import PACKED_ATTENTION
+from ..tracing.steady import RANDOM
 
 
 class Tally(Widen):

@@ -27,7 +27,7 @@ def require_same_inputs(snapshot: Snapshot, specimen: Specimen) -> None:
 
 def match(snapshot: Snapshot, specimen: Specimen) -> tuple[roles.Slots, bool]:
     """A slot for each weight, and whether they were found by role."""
-    facts, used = snapshot.facts, roles.used_weights(specimen.reading)
+    facts, used = snapshot.facts, roles.used_weights(specimen.borrowed, specimen.reading)
     by_role = specimen.roles if facts.by_role else None
     if by_role is not None and not (unfit := list(_misfits(snapshot.weights, by_role))):
         return {key: by_role[key] for key in snapshot.weights}, True

@@ -5,12 +5,13 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from torch import Tensor, nn
 
+from ..calling.tokens import lookup
 from ..core.weights import Slot
-from ..diagnosis.reading import Reading
 from ..parts.projection import as_projection
 from ..tracing.borrow import Borrowed
-from ..tracing.trace import Node, ancestors
-from ..wiring.ends import lookup
+from ..tracing.graph import Node, ancestors
+from ..wiring.formula import slots_of
+from ..wiring.reading import Reading
 
 Slots = dict[str, Slot]
 Address = tuple[str, int | None, int | None]  # a parameter's name, and a range of its rows
@@ -23,21 +24,21 @@ def weights_of(borrowed: Borrowed) -> dict[str, nn.Parameter]:
     return {borrowed.paths[id(parameter)]: parameter for parameter in learned}
 
 
-def used_weights(reading: Reading) -> set[Tensor]:
-    return set(_parameters([reading.whole.output])) & set(weights_of(reading.borrowed).values())
+def used_weights(borrowed: Borrowed, reading: Reading) -> set[Tensor]:
+    return set(_parameters([reading.whole.output])) & set(weights_of(borrowed).values())
 
 
 def by_name(borrowed: Borrowed) -> Slots:
     return {name: Slot((parameter,)) for name, parameter in weights_of(borrowed).items()}
 
 
-def by_role(reading: Reading) -> Slots | None:
+def by_role(borrowed: Borrowed, reading: Reading) -> Slots | None:
     """In the order of the forward pass. None unless every weight that the output depends on has a role."""
-    stages, used = reading.stages, used_weights(reading)
-    layers = {f"{stage.name}.{part}": slot for stage in stages for part, slot in stage.slots.items()}
-    if not (stages or reading.encodings) or any(stage.attends and not stage.holds for stage in stages):
+    stages, used = reading.parts, used_weights(borrowed, reading)
+    layers = slots_of(reading.wiring) if reading.wiring else {}
+    if not (stages or reading.encodings) or any(not stage.form for stage in stages):
         return None
-    found = {role: slot for role, slot in layers.items() if slot}
+    found = {role: slot for role, slot in layers.items() if slot.writable}
     slots = dict(_fronts(reading, used)) | found | dict(_head(reading, used - held(found)))
     return slots if len(found) == len(layers) and held(slots) == used else None
 
@@ -68,7 +69,7 @@ def _parameters(nodes: Iterable[Node]) -> list[Tensor]:
 
 def _fronts(reading: Reading, used: set[Tensor]) -> Iterator[tuple[str, Slot]]:
     """Token embeddings, then learned positions and whatever else an input meets before the layers."""
-    if not reading.stages:
+    if not reading.parts:
         yield from _numbered("positions", [Slot((p,)) for p in _parameters([reading.whole.output]) if p in used])
     for stream, front in reading.fronts.items() if reading.ends else ():
         side = "source" if stream == "memory" else "target" if len(reading.fronts) > 1 else "input"
@@ -82,14 +83,16 @@ def _fronts(reading: Reading, used: set[Tensor]) -> Iterator[tuple[str, Slot]]:
 
 def _head(reading: Reading, left: set[Tensor]) -> Iterator[tuple[str, Slot]]:
     """What is used after the last layer, which may be an embedding again."""
-    if not (reading.ends and reading.stages):
+    if not (reading.ends and reading.parts):
         return
     whole, slots = reading.whole, list[Slot]()
     last = max((n.index for n in whole.nodes if n.streams and any(_is_layers(p, left) for p in n.parents)), default=0)
     for node in ancestors([whole.output]):
         if node.index > last and node.streams:
             projection = as_projection(node, whole.case.sizes)
-            turned = projection.slots().get("weight") if projection else None  # as [out, in], however it is stored
+            turned = (
+                projection.slots("head").get("head.weight") if projection else None
+            )  # as [out, in], however it is stored
             for parameter in _parameters(parent for parent in node.parents if parent.weighty):
                 if parameter in left:
                     slots.append(turned if turned and parameter is turned.parameters[0] else Slot((parameter,)))

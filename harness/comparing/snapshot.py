@@ -85,7 +85,7 @@ def take(specimen: Specimen, dtype: torch.dtype) -> Snapshot:
         booleans=[name for name, each in specimen.convention.channels.items() if each.code in (BLOCKED, ATTEND)],
         calling=specimen.calling(plain),
         options=specimen.options(),
-        stages=[stage.name for stage in specimen.reading.stages],
+        stages=list(specimen.paths),
         findings={each.id: each.summary for each in reversed(specimen.findings) if each.severity != "note"},
         rounded=rounded,
         drops=specimen.drops(plain),

@@ -10,23 +10,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..analysis import analyse
 from ..calling.blind import Blind, free_arguments
 from ..calling.calls import Uncallable, materialised
 from ..calling.convention import Convention
 from ..calling.hints import Hints, stated_pad_ids
+from ..calling.tokens import lookup
 from ..core.case import SIDES, SITES, Case, blocked
 from ..core.causes import Finding
 from ..core.weights import members
-from ..diagnosis.behaviour import detached
-from ..diagnosis.description import phrases
-from ..diagnosis.examination import Examination
-from ..parts.cuts import Cuts
-from ..parts.projection import canonical
+from ..judging.description import model_card
+from ..judging.subjects import subjects_of
+from ..parts.axes import canonical
+from ..parts.cuts import cut
+from ..probes.behaviour import detached
 from ..runner import PARAMETER_LIMIT, as_module
 from ..tracing.borrow import Borrowed, borrow
+from ..tracing.graph import ancestors
 from ..tracing.ops import REFUSALS, Widen, describe, leaves
-from ..tracing.trace import Trace, ancestors
-from ..wiring.ends import front_of, lookup
+from ..tracing.trace import Trace, traced
+from ..wiring.ends import front_of
 from . import roles
 from .dropout import expected_drops
 from .result import Unusable
@@ -46,7 +49,7 @@ def opened(target: Target, hints: Mapping[str, Any]) -> Iterator["Specimen"]:
         raise Unusable(f"{name} has {size:,} parameters, and the limit is {PARAMETER_LIMIT:,}.")
     with contextlib.ExitStack() as stack:
         try:
-            specimen = Specimen(name, stack.enter_context(borrow(materialised(module, given))), given)
+            specimen = Specimen(name, stack.enter_context(borrow(materialised(module, given), own_eps=False)), given)
         except Uncallable as failure:
             cause = describe(failure.error)
             raise Unusable(f"No way to call {name} was found. The likeliest call failed with {cause}. {HINT}") from None
@@ -58,12 +61,14 @@ def opened(target: Target, hints: Mapping[str, Any]) -> Iterator["Specimen"]:
 class Specimen:
     def __init__(self, name: str, borrowed: Borrowed, hints: Hints) -> None:
         self.name, self.borrowed, self.hints = name, borrowed, hints
-        self.examination = examination = Examination(borrowed, hints)
+        self.examination = examination = analyse(borrowed, hints)
+        subjects = subjects_of(examination)
         self.reading = reading = examination.reading
         self.convention: Convention = reading.convention
-        self.roles = roles.by_role(reading)
+        self.roles = roles.by_role(borrowed, reading)
+        self.paths = {str(role): part.path for part, role in reading.wiring.roles.items()} if reading.wiring else {}
         self.findings: list[Finding] = [*examination.findings, *detached(reading.whole, borrowed.frozen)]
-        if examination.masks and (subject := examination.model or examination.body):
+        if examination.masks and examination.masks.heard and (subject := subjects.model or subjects.layers):
             padded, paired, causal = set(subject.padded), set(subject.paired), subject.causal
         else:
             self.convention = Blind(borrowed, hints.heads).read(self.convention)
@@ -74,7 +79,7 @@ class Specimen:
         self.masks = [mask for mask in MASKS if mask in taken]
         self.by_lengths = any(each.axes == "b" and each.padding for each in self.convention.channels.values())
         self.sides = ["right"] if self.by_lengths else [side for side in SIDES if not (causal and side == "left")]
-        self.has_ends = bool(reading.ends and examination.body and self.convention.layout == reading.convention.layout)
+        self.has_ends = bool(reading.ends and subjects.layers and self.convention.layout == reading.convention.layout)
 
     def trials(self) -> Iterator[Trial]:
         stated = stated_pad_ids(self.borrowed.module, self.hints)
@@ -120,15 +125,18 @@ class Specimen:
 
     def trace(self, trial: Trial) -> Trace:
         torch.default_generator.manual_seed(0)
-        return Trace(self.borrowed, functools.partial(self.call, trial), trial.case)
+        return traced(self.borrowed, functools.partial(self.call, trial), trial.case)
 
     def stages(self, trial: Trial, trace: Trace) -> dict[str, Tensor]:
         """Sketches of each stage's result. Of a whole model: of what each input has become when the layers get it."""
         found: dict[str, Tensor | None] = {}
         if trial.layers or not self.reading.ends:
-            cuts = Cuts.of(trace).stages
-            if [type(cut) for cut in cuts] == [type(stage.cut) for stage in self.reading.stages]:
-                found = {stage.name: cut.output for stage, cut in zip(self.reading.stages, cuts, strict=True)}
+            cuts = cut(trace).stages
+            if [type(each) for each in cuts] == [type(stage.cut) for stage in self.reading.parts]:
+                found = {
+                    self.reading.wiring.roles[part]: each.output
+                    for part, each in zip(self.reading.parts, cuts, strict=True)
+                }
         else:
             for stream, node in reversed(trace.inputs.items()):
                 start = lookup(trace, stream) if stream in self.convention.tokens else node
@@ -155,7 +163,7 @@ class Specimen:
 
     def options(self) -> list[str]:
         """How it was read, less what only tells names and conventions."""
-        return [each for each in phrases(self.examination) if not re.search(r"[=:]|first$|^pad id|^masks", each)]
+        return [phrase for each in model_card(self.reading).values() for phrase in each.split("; ")]
 
     def idle_masks(self) -> list[str]:
         idle = self.examination.masks.idle if self.examination.masks else free_arguments(self.convention)
