@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from .calling.halves import with_halves_joined
 from .calling.hints import Hints, stated_pad_ids
 from .core.causes import Finding
 from .core.evidence import Evidence
@@ -34,7 +35,7 @@ class Analysis:
 def analyse(borrowed: Borrowed, hints: Hints, progress: Callable[[str], object] = lambda step: None) -> Analysis:
     progress("finding a call and reading the parts")
     borrowed.randomise(0)
-    hints = prepared(borrowed, hints)
+    hints = prepared(borrowed, with_halves_joined(borrowed.module, hints))
     reading = best_reading(borrowed, hints)
     if not is_worth_probing(reading):
         return Analysis(borrowed, hints, reading, tuple(reading.findings))

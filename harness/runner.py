@@ -15,7 +15,8 @@ from .core.causes import UNCALLABLE, UNREADABLE, Finding
 from .core.weights import members
 from .judging.clauses import clauses as clauses
 from .judging.failures import CRASH
-from .judging.verdict import judge, unread, waive
+from .judging.verdict import judge, judge_alone, unread, waive
+from .probes.alone.read import read_alone
 from .probes.crashes import own_mistake
 from .reports.report import Report
 from .tracing.borrow import Borrowed, borrow
@@ -65,6 +66,8 @@ def _report(
         return unread(name, [UNREADABLE.seen(why)])
     try:
         with borrow(materialised(module, hints)) as borrowed:
+            if alone := read_alone(borrowed, hints):
+                return judge_alone(name, borrowed, alone, allowed)
             try:
                 return judge(name, analyse(borrowed, hints, progress), allowed, progress)
             except Uncallable as failure:

@@ -2,7 +2,7 @@
 
 import torch
 
-from transformer_spec.core.clause import ATTENTION, DECODERS, ENCODERS, LAYERED, Need, clause
+from transformer_spec.core.clause import ATTENTION, DECODERS, ENCODERS, LAYERED, PARTS, Need, clause
 from transformer_spec.core.design import within
 from transformer_spec.core.formula import Norm
 from transformer_spec.spec.chosen import quiet, require_formula, silent
@@ -14,7 +14,7 @@ from transformer_spec.spec.chosen import quiet, require_formula, silent
     why="A lost residual, norm or activation still trains in a shallow model, and fails in a deep one.",
     formula="x = norm(x + f(x)), or x = x + f(norm(x))",
     met_in="encoder.py:TransformerEncoderLayer.forward",
-    kinds=LAYERED + ATTENTION,
+    kinds=LAYERED + ATTENTION + PARTS,
     needs=[Need.ROLES],
     claims=[3, 39, 41, 42, 44, 45, 46, 47, 55, 60, 62, 66, 67, 68, 69, 70, 72, 79, 81, 82, 83, 87],
 )

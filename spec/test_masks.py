@@ -3,7 +3,7 @@
 import torch
 
 from transformer_spec.core.case import SITES, Case, future
-from transformer_spec.core.clause import ATTENTION, BLOCKS, Need, clause
+from transformer_spec.core.clause import ATTENTION, BLOCKS, MASK, Need, clause
 
 
 def with_new_padding_values(case, times=1.0):
@@ -22,7 +22,7 @@ def real(output, case):
     why="Otherwise a sentence's result depends on what else was in its batch.",
     formula="weights[query, key] = 0 for every padded key",
     met_in="masks.py:merge_masks",
-    kinds=BLOCKS,
+    kinds=BLOCKS + MASK,
     needs=[Need.PADDING],
     claims=[36, 55, 60, 82, 83, 87, 148, 150],
 )
@@ -83,7 +83,7 @@ def test_a_query_ignores_the_keys_that_its_mask_blocks(subject, case):
     why="A model that sees the next word learns to copy it: the loss is excellent, and generation is garbage.",
     formula="mask[query, key] = -inf for key > query",
     met_in="masks.py:get_upper_triangular",
-    kinds=BLOCKS,
+    kinds=BLOCKS + MASK,
     needs=[Need.CAUSAL],
     claims=[55, 79, 158],
 )

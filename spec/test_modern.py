@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from transformer_spec.core.clause import BLOCKS, MODEL, Need, NotRun, clause
+from transformer_spec.core.clause import BLOCKS, MODEL, PARTS, ROTARY, Need, NotRun, clause
 from transformer_spec.core.compare import COARSE, difference
 from transformer_spec.spec.modern.subjects import SUBJECTS as SUBJECTS
 
@@ -26,7 +26,7 @@ def assert_steady(subject, matrices, complaint):
     why="Otherwise a phrase is read differently at each place in the text, and what is learnt at one does not carry.",
     formula="(R_i q) · (R_j k) = (R_(i-j) q) · (R_0 k)",
     met_in="modern/attention.py:rotate",
-    kinds=BLOCKS + MODEL,
+    kinds=BLOCKS + MODEL + ROTARY,
     needs=[Need.ROTARY],
 )
 def test_scores_depend_on_positions_only_through_distance(subject, case):
@@ -45,7 +45,7 @@ def test_scores_depend_on_positions_only_through_distance(subject, case):
     why="Otherwise some positions attend more sharply than others, or draw more attention, whatever stands there.",
     formula="|R_i x| = |R_0 x|",
     met_in="modern/attention.py:rotate",
-    kinds=BLOCKS + MODEL,
+    kinds=BLOCKS + MODEL + ROTARY,
     needs=[Need.ROTARY],
 )
 def test_rotation_keeps_length(subject, case):
@@ -106,7 +106,7 @@ def test_a_window_hides_exactly_what_lies_beyond_it(subject, case):
     why="Otherwise a token's output depends on later tokens, and on the other rows of its batch.",
     formula="y = sum over the top k experts e of w_e(x) ffn_e(x)",
     met_in="modern/experts.py:Mixture",
-    kinds=BLOCKS + MODEL,
+    kinds=BLOCKS + MODEL + PARTS,
     needs=[Need.EXPERTS],
 )
 def test_each_tokens_experts_are_independent_of_other_tokens(subject, case):

@@ -40,6 +40,7 @@ def find_calls(borrowed: Borrowed, hints: Hints) -> Iterator[list[Convention]]:
         ranked: dict[tuple[int, int, int, int], list[Convention]] = {}
         for convention in running:
             with contextlib.suppress(*REFUSALS):
+                convention = _with_own_length(borrowed, convention)
                 trace = traced(borrowed, convention, convention.case())
                 # A call that takes one batch size only has probably taken a fixed length for it.
                 other = replace(convention, sizes=replace(convention.sizes, batch=convention.sizes.batch + 1))
@@ -65,6 +66,15 @@ def find_calls(borrowed: Borrowed, hints: Hints) -> Iterator[list[Convention]]:
 def makes_up_ids(convention: Convention) -> bool:
     fillers = [each for each in convention.arguments.values() if isinstance(each, Filler)]
     return bool(convention.tokens) and any(isinstance(each.make(convention.case()), Tensor) for each in fillers)
+
+
+def _with_own_length(borrowed: Borrowed, convention: Convention) -> Convention:
+    """An image has as many positions as its first attention has keys."""
+    for stream in convention.shapes:
+        nodes = traced(borrowed, convention, convention.case()).nodes
+        scores = next(node for node in nodes if node.op == "softmax" and stream in node.streams)
+        convention = convention.at_length(stream, scores.value.shape[-1])
+    return convention
 
 
 def _with_vocabulary(convention: Convention, trace: Trace, stated: list[int]) -> Convention:

@@ -1,8 +1,9 @@
 """A convention is how a module wants to be called. It turns a case into arguments, and the result into an output."""
 
 import inspect
+import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,13 @@ import torch
 from torch import Tensor
 
 from ..core.case import Case, Sizes
+from ..core.formula import merge_heads, split_heads
 from ..core.subject import draw_tokens
 from ..tracing.ops import invoke_users_code, leaves
 from .channel import Channel
 
 BATCH_FIRST, SEQUENCE_FIRST, UNBATCHED = "batch first", "sequence first", "unbatched"
+IN_HEADS = "already split into heads"  # two of them
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +80,12 @@ class Convention:
         arguments = {name: source for name, source in self.arguments.items() if source != stream}
         return replace(self, arguments=arguments, widths={s: n for s, n in self.widths.items() if s != stream})
 
+    def at_length(self, stream: str, length: int) -> "Convention":
+        """For a stream of a fixed shape, once it is known how many positions the module makes of it."""
+        batch, other = [size for size in (*astuple(self.sizes), 13) if size != length][:2]
+        sizes = Sizes(batch, length, other) if stream == "x" else Sizes(batch, other, length)
+        return replace(self, sizes=sizes, widths={**self.widths, stream: -(-math.prod(self.shapes[stream]) // length)})
+
     def vectors(self, widths: Mapping[str, int], sizes: Sizes, seed: int = 0) -> Case:
         """A case for the layers alone."""
         return replace(self, widths=widths, tokens=()).case(seed, sizes)
@@ -109,7 +118,11 @@ class Convention:
     def _invoke(self, case: Case) -> Any:
         inputs = {stream: self._with_pad_id(stream, case) for stream in case.inputs}
         originals = {id(tensor): tensor for tensor in inputs.values()}
-        copies = {key: self._laid_out(x).clone(memory_format=torch.contiguous_format) for key, x in originals.items()}
+        shapes = {id(inputs[stream]): self._shape_of(stream, case) for stream in self.shapes}
+        copies = {
+            key: self._laid_out(x, shapes.get(key)).clone(memory_format=torch.contiguous_format)
+            for key, x in originals.items()
+        }
         values: dict[str, Any] = {}
         for name, source in self.arguments.items():
             if isinstance(source, str):
@@ -127,7 +140,7 @@ class Convention:
         if not torch.is_grad_enabled():  # a write to an input shows only here, so that it spoils no other clause
             for key, copy in copies.items():
                 if copy._version:
-                    self._laid_out(originals[key]).copy_(copy)
+                    self._laid_out(originals[key], shapes.get(key)).copy_(copy)
         return result
 
     def _with_pad_id(self, stream: str, case: Case) -> Tensor:
@@ -136,7 +149,17 @@ class Convention:
             tensor if pad_id is None or stream not in case.padding else tensor.masked_fill(case.padding[stream], pad_id)
         )
 
-    def _laid_out(self, tensor: Tensor) -> Tensor:
+    def _shape_of(self, stream: str, case: Case) -> tuple[int, ...]:
+        if case.sizes.of(stream) != self.sizes.of(stream):
+            raise ValueError("an input of a fixed shape has one length only")
+        return self.shapes[stream]
+
+    def _laid_out(self, tensor: Tensor, shape: tuple[int, ...] | None) -> Tensor:
+        """An image is cut from a case's vectors, of which there are as many as the layers will see."""
+        if shape:
+            return tensor.flatten(1)[:, : math.prod(shape)].unflatten(1, shape)  # type: ignore[no-any-return]
+        if self.layout == IN_HEADS:
+            return split_heads(tensor, 2)
         if self.layout == UNBATCHED:
             return tensor[0]
         return tensor.transpose(0, 1) if self.layout == SEQUENCE_FIRST else tensor
@@ -147,6 +170,8 @@ class Convention:
         flipped = self.layout == SEQUENCE_FIRST
         if not self.arguments:  # a whole table
             return output.reshape(1, -1, output.shape[-1])[:, :length]
+        if self.layout == IN_HEADS and output.ndim == 4:
+            return merge_heads(output)
         if self.returns and output.ndim == 3:
             return output.transpose(0, 1) if self.returns == SEQUENCE_FIRST else output
         if self.layout == UNBATCHED and output.ndim == 2 and len(output) == length:

@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from ..core.case import Case, Sizes
 from ..tracing.ops import REFUSALS, Widen, leaves
 from .channel import ADDITIVE, ATTEND, OPPOSITE, Channel
-from .convention import BATCH_FIRST, NONE, SEQUENCE_FIRST, UNBATCHED, Convention, Filler, Source
+from .convention import BATCH_FIRST, IN_HEADS, NONE, SEQUENCE_FIRST, UNBATCHED, Convention, Filler, Source
 from .hints import Hints, likely_lengths, likely_widths
+from .shapes import likely_shapes
 
 SIDE_INPUT = re.compile(r"mask|pad|len(s|gths?)?$|pos|cache|past|bias|label|type|segment|seg_|freq|index", re.I)
 PATTERNS = [
@@ -94,11 +95,16 @@ class Search:
             for each in plain
             if more.keys() - each.arguments.keys()
         ]
+        shaped = list(self._shaped(usual))
+        if any(len(shape) > 2 for each in shaped[:1] for shape in each.shapes.values()) and self._takes_images():
+            yield self._running(shaped), True
         yield self._running([*plain, *longer]), False
         yield self._running(self._conventions(distinct_sizes, layouts, other_widths=True)), False
         for conventions in (
             self._conventions(lambda _: replace(usual, memory_length=usual.length), layouts),
             self._conventions(lambda width: replace(distinct_sizes(width), batch=1), (UNBATCHED,)),
+            shaped,
+            self._in_heads(),
             self._tables(),
             *(self._conventions(partial(lambda sizes, _: sizes, sizes), layouts) for sizes in self._odd_sizes(usual)),
             self._conventions(distinct_sizes, layouts, anywhere=True),
@@ -142,6 +148,39 @@ class Search:
                 arguments: dict[str, Source] = {**required, **self.fixed, **streams}
                 by_stream = dict(zip(names, widths, strict=True))
                 yield Convention(self.function, self.parameters, arguments, by_stream, tokens, layout, sizes(width))
+
+    def _takes_images(self) -> bool:
+        """A convolution would take vectors for one image with no batch axis, so images must be tried first."""
+        shown = any(
+            isinstance(each, Tensor) and each.ndim > 3 and each.is_floating_point()
+            for each in [*self.example.values()][:1]
+        )
+        return shown or any(isinstance(each, nn.Conv2d) for each in self.module.modules())
+
+    def _shaped(self, sizes: Sizes) -> Iterator[Convention]:
+        """An image or a spectrogram, alone or as what a decoder of token ids attends to."""
+        required = {name: NONE for name, p in self.parameters.items() if p.default is p.empty}
+        shown = [
+            tuple(x.shape[1:])
+            for x in self.example.values()
+            if isinstance(x, Tensor) and x.is_floating_point() and x.ndim > 2
+        ]
+        assignments = [streams for streams in self._assignments(anywhere=False) if len(streams) < 3]
+        for shape, streams in itertools.product(shown[:1] or likely_shapes(self.module), assignments):
+            stream, tokens = ("memory", ("x",)) if len(streams) == 2 else ("x", ())
+            arguments: dict[str, Source] = {**required, **self.fixed, **streams}
+            convention = Convention(
+                self.function, self.parameters, arguments, {"x": FEW_IDS}, tokens, sizes=sizes, shapes={stream: shape}
+            )
+            yield convention.at_length(stream, sizes.of(stream) + 12)
+
+    def _in_heads(self) -> Iterator[Convention]:
+        """For an attention that has no projections of its own."""
+        for each in (
+            self._conventions(distinct_sizes, (IN_HEADS,)) if not any(True for _ in self.module.parameters()) else ()
+        ):
+            if len(each.widths) == 3:
+                yield replace(each, widths={stream: 2 * width for stream, width in each.widths.items()})
 
     def _tables(self) -> Iterator[Convention]:
         """A positional table may be asked for by its sizes alone."""

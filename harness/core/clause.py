@@ -15,7 +15,9 @@ LAYERED = (*ENCODERS, *DECODERS, "transformer")
 BLOCKS = (*ATTENTION, *LAYERED)
 POSITIONAL = ("positional",)
 MODEL = ("model",)
-KINDS = (*BLOCKS, *POSITIONAL, *MODEL)
+PARTS = ("norm", "feedforward")
+KINDS = (*BLOCKS, *POSITIONAL, *MODEL, *PARTS)  # those that take a sentence
+MASK, ROTARY = ("mask",), ("rotary",)
 
 
 class NotRun(Exception):

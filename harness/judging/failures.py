@@ -123,5 +123,3 @@ def _smallest_failure(subject: Subject) -> str:
             shapes = " and ".join(str(list(x.shape)) for x in case.inputs.values())
             return f"The smallest failing input is random normal, of shape {shapes}, where it is off by {gap:.2g}."
     return ""
-
-

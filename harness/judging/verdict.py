@@ -7,6 +7,7 @@ from ..analysis import Analysis
 from ..core.causes import Finding, one_per_cause
 from ..core.clause import Clause, NotRun
 from ..core.subject import Subject
+from ..probes.alone.calls import Alone
 from ..probes.masks.causes import UNREAD
 from ..probes.precision import own_precision
 from ..reports.report import Outcome, Report
@@ -15,7 +16,7 @@ from ..tracing.ops import REFUSALS, describe, place_of
 from .clauses import clauses
 from .description import design, not_exercised, phrases
 from .failures import CRASH, NOTES, OF_BEHAVIOUR, explain_failures, with_smallest_failure
-from .subjects import Subjects, subjects_of
+from .subjects import subjects_of
 
 STATUSES = "failed", "passed", "not run"  # over several subjects, the first that occurs counts
 REFERENCES = {
@@ -26,6 +27,10 @@ REFERENCES = {
     "decoder": "torch.nn.TransformerDecoder",
     "transformer": "torch.nn.Transformer",
     "positional": "the positional formula",
+    "norm": "torch.nn.LayerNorm",
+    "feedforward": "the feed-forward's formula",
+    "mask": "the masks' definition",
+    "rotary": "the positional formula",
 }
 
 
@@ -35,7 +40,7 @@ def judge(name: str, analysis: Analysis, allowed: Collection[str], progress: Cal
     if analysis.masks is None:
         return replace(unread(name, list(analysis.findings)), reading=phrases(analysis, subjects))
     precision = own_precision(borrowed, reading.convention, subjects.layers, analysis.longest)
-    outcomes, noted = _run_clauses(borrowed, subjects, progress)
+    outcomes, noted = _run_clauses(borrowed, subjects.all, progress)
     failed = {outcome.id: outcome.detail for outcome in outcomes if outcome.status == "failed"}
     findings = one_per_cause([*analysis.findings, *explain_failures(analysis, failed), *precision.findings, *noted])
     faults = [finding for finding in findings if finding.severity == "fault"]
@@ -53,6 +58,17 @@ def judge(name: str, analysis: Analysis, allowed: Collection[str], progress: Cal
     findings = [with_smallest_failure(finding, subjects.layers) for finding in findings]
     kind = reading.kind or ("model" if subjects.model else None)
     return Report(name, kind, reference, findings, outcomes, said, design=design(analysis))
+
+
+def judge_alone(name: str, borrowed: Borrowed, alone: Alone, allowed: Collection[str]) -> Report:
+    outcomes, noted = _run_clauses(borrowed, [alone.subject], lambda step: None)
+    findings, kind = one_per_cause([*alone.findings, *noted]), alone.subject.kind
+    faults = [finding for finding in findings if finding.severity == "fault"]
+    if faults and all(finding.id in allowed for finding in faults):
+        outcomes = [_excused(outcome, faults) for outcome in outcomes]
+    return Report(
+        name, kind, REFERENCES[kind], findings, outcomes, [*alone.phrases], design={kind: "; ".join(alone.phrases)}
+    )
 
 
 def unread(name: str, findings: list[Finding]) -> Report:
@@ -76,14 +92,12 @@ def _excused(outcome: Outcome, waived: list[Finding]) -> Outcome:
 
 
 def _run_clauses(
-    borrowed: Borrowed, subjects: Subjects, progress: Callable[[str], object]
+    borrowed: Borrowed, subjects: list[Subject], progress: Callable[[str], object]
 ) -> tuple[list[Outcome], list[Finding]]:
     everything, outcomes, findings = clauses(), [], list[Finding]()
     for number, clause in enumerate(everything, 1):
         progress(f"clause {number} of {len(everything)}, {clause.id}")
-        results = [
-            _run(borrowed, clause, subject, findings) for subject in subjects.all if subject.kind in clause.kinds
-        ]
+        results = [_run(borrowed, clause, subject, findings) for subject in subjects if subject.kind in clause.kinds]
         other_kind = "not run", "it is about another kind of module"
         status, detail = min(results, key=lambda result: STATUSES.index(result[0]), default=other_kind)
         outcomes.append(Outcome(clause.id, clause.statement, status, detail))

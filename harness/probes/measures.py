@@ -33,7 +33,7 @@ def measured(borrowed: Borrowed, reading: Reading, masks: Masks, subject: Subjec
         assert part.inside and reading.wiring
         features, heads = part.inside.features, part.inside.features.layout.heads
         turning = heads and site_of(part) != "cross" and (heads.queries.mixes or heads.keys.mixes)
-        turns = (_dense(heads.queries), _dense(heads.keys)) if heads and turning and part.form else None
+        turns = (dense(heads.queries), dense(heads.keys)) if heads and turning and part.form else None
         name = reading.wiring.roles[part]
         found.append(Measured(name, features.key_of, features.value_of, reaches.get(part, ()), _window(part), turns))
     return tuple(found)
@@ -45,9 +45,9 @@ def mixtures(borrowed: Borrowed, reading: Reading) -> tuple[Callable[[Tensor], T
     for part in (part for part in reading.parts if isinstance(part.cut, ExpertsCut)):
         module, x = modules.get(part.path), part.sources[0][1]
         with contextlib.suppress(*REFUSALS):
-            if isinstance(module, nn.Module) and x is not None and part.cut.output is not None:
-                if difference(_mixed(module, x), part.cut.output) <= COARSE:
-                    return (partial(_mixed, module),)
+            callable_alone = isinstance(module, nn.Module) and x is not None and part.cut.output is not None
+            if callable_alone and difference(_mixed(module, x), part.cut.output) <= COARSE:  # type: ignore[arg-type]
+                return (partial(_mixed, module),)  # type: ignore[arg-type]
     return ()
 
 
@@ -74,7 +74,7 @@ def _reaches(borrowed: Borrowed, reading: Reading, masks: Masks, subject: Subjec
     return found
 
 
-def _dense(origins: Origins) -> Tensor:
+def dense(origins: Origins) -> Tensor:
     """[position, final feature, projected feature], of the last head in the first row."""
     index, factor = origins.index[0, -1], origins.factor[0, -1]
     features, place = index.unique(return_inverse=True)

@@ -160,7 +160,9 @@ class Walk:
         elif before and self.norm_first and stage.sort is Sort.FF and self._side_by_side(before, stage, shared):
             self._say(causes.PARALLEL, stage, "", observed)
         else:
-            self._say(causes.QUERY_EARLY if self.names[stage].part == "cross" else causes.READS_EARLY, stage, word, observed)
+            self._say(
+                causes.QUERY_EARLY if self.names[stage].part == "cross" else causes.READS_EARLY, stage, word, observed
+            )
 
     def _side_by_side(self, attention: Part, feed_forward: Part, one_norm: bool) -> bool:
         """By design, both are added at once. By accident, the first sum is made and then overlooked."""

@@ -37,7 +37,9 @@ def _best_of(borrowed: Borrowed, conventions: list[Convention], hints: Hints) ->
         readings.append(_read(borrowed, convention, hints))
         if not any(_doubts(readings[-1], hints)):
             return readings[-1]
-    if not all(reading.is_whole for reading in readings):  # under a wrong layout, an unknown design may look like a fault
+    if not all(
+        reading.is_whole for reading in readings
+    ):  # under a wrong layout, an unknown design may look like a fault
         readings = [each for each in readings if Blind(borrowed, None).keeps_rows_apart(each.convention)] or readings
     best = min(readings, key=lambda reading: _doubts(reading, hints))
     for plainer in _without_optional_inputs(best.convention) if not best.is_whole or WRONG_INPUT in best.faults else ():
@@ -97,7 +99,9 @@ def _with_rivals(borrowed: Borrowed, conventions: list[Convention]) -> list[Conv
     if isinstance(stated, bool):
         return [each for each in conventions if (each.layout == BATCH_FIRST) == stated] or conventions
     if first.tokens and first.layout == SEQUENCE_FIRST:  # batch-first ids in a sequence-first stack need equal lengths
-        rival = replace(first, layout=BATCH_FIRST, returns="", sizes=replace(first.sizes, memory_length=first.sizes.length))
+        rival = replace(
+            first, layout=BATCH_FIRST, returns="", sizes=replace(first.sizes, memory_length=first.sizes.length)
+        )
         if runs(rival, rival.case()):
             return [rival, *conventions]
     return conventions

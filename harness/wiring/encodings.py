@@ -79,7 +79,7 @@ def _read(
     sizes = replace(convention.sizes, length=convention.sizes.of(stream))
     case = convention.vectors({"x": width}, sizes)
     silent, spoken = (traced(borrowed, call, each) for each in (case.map_inputs(torch.zeros_like), case))
-    positions = read_positions(silent, spoken, due_in, borrowed.rounding)
+    positions = read_positions(silent, spoken, due_in, borrowed.rounding, stream in convention.shapes)
     misnumbered = any(each.cause is NUMBERING for each in positions.deviations)
     return Encoding(
         call, sizes, width, positions, misnumbered and not runs_at(borrowed, convention, Sizes(sizes.batch, 2, 2))

@@ -33,8 +33,11 @@ def is_product(node: Node) -> bool:
     return node.op in PRODUCTS and len(node.sources) > 1
 
 
-def front_of(trace: Trace, start: Node) -> Front | None:
-    """The entry is the last tensor before any norm or attention that everything later is computed from."""
+def front_of(trace: Trace, start: Node, shaped: bool = False) -> Front | None:
+    """The entry is the last tensor before any norm or attention that everything later is computed from.
+
+    An input that is `shaped`, like an image, may be normed on its way to becoming a sequence.
+    """
     sizes, flow = trace.case.sizes, {start: start.index}  # node: its last reader
     for node in ancestors([trace.output, *filter(is_product, trace.nodes)]):
         if node.is_real and (parents := [parent for parent in node.parents if parent in flow]):
@@ -44,7 +47,8 @@ def front_of(trace: Trace, start: Node) -> Front | None:
     gates, reach = [], 0.0
     for node, read_until in flow.items():
         squared = node.op in ("pow", "square") and any(child.op in STATISTICS for child in node.children)
-        if squared or node.op in STATISTICS | WHOLE_NORMS or node.within:
+        placed = not shaped or any(map(_adds_table, gates))
+        if node.within or (placed and (squared or node.op in STATISTICS | WHOLE_NORMS)):
             break
         if attention and all(node.index >= each.index for each in projections):
             break
@@ -56,6 +60,18 @@ def front_of(trace: Trace, start: Node) -> Front | None:
     if not gates or (value := canonical(gates[-1], sizes)) is None:
         return None
     return Front(start, [node for node in gates if node.op not in ARITHMETIC][-1], gates[-1], value.shape[-1])
+
+
+def is_cut_into_patches(front: Front) -> bool:
+    """With no positions added before they are a sequence, and no overlap that would tell of their places."""
+    steps = ancestors([front.words], lambda node: bool(node.streams))
+    convolutions = [node for node in steps if node.op.startswith("conv")]
+    apart = all(node.args[1].value.shape[2:] == tuple(node.argument(3, "stride", ())) for node in convolutions)
+    return apart and not any(map(_adds_table, steps))
+
+
+def _adds_table(node: Node) -> bool:
+    return node.op == "add" and any(not each.streams and each.value.squeeze().ndim > 1 for each in node.parents)
 
 
 def exit_of(trace: Trace, fronts: Mapping[str, Front]) -> Node | None:

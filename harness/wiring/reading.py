@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from ..calling.convention import Convention
 from ..calling.hints import Hints
+from ..calling.search import distinct_sizes
 from ..calling.tokens import lookup
 from ..core.case import Case, Sizes
 from ..core.causes import NOTHING_KNOWN, UNREADABLE, Cause, Finding
@@ -20,7 +21,7 @@ from ..tracing.graph import Node, ancestors
 from ..tracing.trace import Call, Trace, traced
 from . import encodings
 from .encodings import Encoding
-from .ends import Front, exit_of, front_of, is_product
+from .ends import Front, exit_of, front_of, is_cut_into_patches, is_product
 from .scrambling import scrambled
 from .splice import Ends, Point
 from .wiring import Wiring, read_wiring
@@ -96,7 +97,11 @@ class Reading:
 def read(borrowed: Borrowed, convention: Convention, hints: Hints) -> Reading:
     whole = traced(borrowed, convention, convention.case())
     starts = {s: lookup(whole, s) if s in convention.tokens else node for s, node in whole.inputs.items()}
-    fronts = {stream: front for stream, start in starts.items() if start and (front := front_of(whole, start))}
+    fronts = {
+        stream: front
+        for stream, start in starts.items()
+        if start and (front := front_of(whole, start, stream in convention.shapes))
+    }
     reading = Reading(convention, whole, dict(convention.widths), fronts)
     if any(map(is_product, whole.nodes)):
         return _read_layers(borrowed, reading)
@@ -105,6 +110,13 @@ def read(borrowed: Borrowed, convention: Convention, hints: Hints) -> Reading:
     )
     if encoding and encoding.adds_positions:
         return replace(reading, encodings={"x": encoding})
+    plain = (
+        not convention.tokens
+        and len(convention.widths) == 1
+        and convention.sizes == distinct_sizes(reading.widths["x"])
+    )
+    if plain and (wiring := wiring_of(borrowed, convention, convention.case())).kind:
+        return replace(reading, wiring=wiring)
     return reading.unreadable(NOTHING_KNOWN)
 
 
@@ -161,8 +173,9 @@ def _has_surroundings(whole: Trace, exit: Node, has_front: bool) -> bool:
 def _with_front(borrowed: Borrowed, reading: Reading, stream: str, front: Front) -> Reading:
     """Positions are due in the words unless an attention has its own, or may have."""
     plain = all(part.form and "positions" not in part.found.facts for part in reading.attentions)
-    due = plain and stream in (*reading.convention.tokens, *reading.convention.shapes)
-    if front.words is front.entry and not (due and (front.words is front.start or reading.convention.shapes)):
+    shaped = stream in reading.convention.shapes
+    due = plain and (is_cut_into_patches(front) if shaped else stream in reading.convention.tokens)
+    if front.words is front.entry and not (due and (front.words is front.start or shaped)):
         why = f"the embeddings pass through `{front.words.op}`, so positions were not checked"
         return reading.unreadable(why) if due else reading
     due_in = (STREAMS[stream] if len(reading.fronts) > 1 else "the embeddings") if due else None

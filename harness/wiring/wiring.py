@@ -49,7 +49,12 @@ class Wiring:
 
     @property
     def findings(self) -> list[Finding]:
-        own = [finding for part in self.parts if self.attentions for finding in part.findings(self.roles[part])]
+        own = [
+            finding
+            for part in self.parts
+            if self.attentions or self.kind
+            for finding in part.findings(self.roles[part])
+        ]
         wired = [part.finding(deviation, self.roles[part]) for part, deviation in self.seen]
         return own + ([UNREADABLE.seen(self.unreadable)] if self.unreadable else wired)
 
@@ -80,6 +85,9 @@ class _Reader:
     seen: list[tuple[Part, Deviation]] = field(default_factory=list)
 
     def read(self) -> None:
+        if not any(stage.attends for stage in self.graph.inputs):
+            self._read_alone()
+            return
         self._require_known_parts()
         self.graph = with_output_norms_folded(self.graph)
         sublayers = [stage for stage in self.graph.inputs if stage.sort is not Sort.NORM]
@@ -104,8 +112,6 @@ class _Reader:
     def _require_known_parts(self) -> None:
         """An activation on the main path is reported, and then read as if it were not there."""
         stages = list(self.graph.inputs)
-        if not any(stage.attends for stage in stages):
-            raise Irregular(NOTHING_KNOWN)
         if strays := self.graph.cuts.strays:
             raise Irregular(f"its `{strays[0].op}` belongs to no attention, feed-forward or norm")
         if any(stage.sort is Sort.LINEAR for stage in stages):
@@ -116,6 +122,21 @@ class _Reader:
                     causes.STRAY_ACTIVATION, stray, f"`{stray.cut.nodes[0].op}`", "it is on the way to the output"
                 )
             self.graph = self.graph.without(stray)
+
+    def _read_alone(self) -> None:
+        """A norm, or a feed-forward with or without its norm and residual. Anything doubtful may be no such part."""
+        stages, output = list(self.graph.inputs), self.graph.cuts.flow.trace.output.value
+        sorts, x = [stage.sort for stage in stages], self.graph.cuts.flow.trace.case.x
+        known = (
+            sorts in ([Sort.NORM], [Sort.FF], [Sort.NORM, Sort.FF], [Sort.FF, Sort.NORM]) and output.shape == x.shape
+        )
+        unexplained = any(each.cause is UNEXPLAINED for stage in stages for each in stage.found.deviations)
+        by_groups = any(node.op in ("group_norm", "instance_norm") for stage in stages for node in stage.cut.nodes)
+        summed = self.graph.output and all(None not in mixes for mixes in self.graph.inputs.values())
+        if not (known and summed) or unexplained or by_groups or self.graph.cuts.strays:
+            raise Irregular(NOTHING_KNOWN)
+        self.kind = "feedforward" if Sort.FF in sorts else "norm"
+        self.roles |= {stage: Role("", None, SPELLING.get(stage.sort, "norm")) for stage in stages}
 
     def _lone(self) -> dict[str, list[Part]]:
         stages, self.kind = list(self.graph.inputs), "attention"

@@ -55,7 +55,9 @@ class Weighing:
         return self.logits.read(self._scored(products), -torch.inf)
 
     def shares_of(self, logits: Tensor) -> Tensor:
-        return self.shares.read(self.normalising(*self.logits.write(logits, self._scored(0.0) if self.held else None)), 0.0)
+        return self.shares.read(
+            self.normalising(*self.logits.write(logits, self._scored(0.0) if self.held else None)), 0.0
+        )
 
     def _scored(self, products: Tensor | float) -> list[Tensor]:
         given = self.products.write(torch.as_tensor(products).expand(self.products.shape))

@@ -47,8 +47,11 @@ class Positions:
         return replace(self, deviations=self.deviations + deviations)
 
 
-def read_positions(silent: Trace, spoken: Trace, due_in: str | None, rounding: float) -> Positions:
-    """From two traces of the encoding alone: on zeros, and on random words. `due_in` is where positions are needed."""
+def read_positions(silent: Trace, spoken: Trace, due_in: str | None, rounding: float, on_a_grid: bool) -> Positions:
+    """From two traces of the encoding alone: on zeros, and on random words. `due_in` is where positions are needed.
+
+    Patches `on_a_grid` have no one formula, so any table with distinct rows will do.
+    """
     x = spoken.case.x
     table = silent.output.value.expand_as(x)
     words = spoken.output.value - table
@@ -63,7 +66,7 @@ def read_positions(silent: Trace, spoken: Trace, due_in: str | None, rounding: f
             Deviation(causes.COMBINED, "multiplies the words", None, (), evidence) if multiplies else NO_ENCODING
         )
     if table.any():
-        positions = _with_table(positions, silent, due_in)
+        positions = _with_table(positions, silent, due_in, on_a_grid)
     elif due_in or any(node.op == "add" for node in joins):
         evidence = "Observed: words of zeros come out as zeros."
         positions = positions.having(Deviation(causes.MISSING, due_in or "the input", None, (), evidence))
@@ -87,7 +90,7 @@ def _judge_scale(positions: Positions) -> Iterator[Deviation]:
         )
 
 
-def _with_table(positions: Positions, silent: Trace, due_in: str | None) -> Positions:
+def _with_table(positions: Positions, silent: Trace, due_in: str | None, on_a_grid: bool) -> Positions:
     added, history = positions.table, ancestors([silent.output])
     by_place = difference(added, added[:, :1].expand_as(added)) > COARSE
     by_row = difference(added, added[:1].expand_as(added)) > COARSE
@@ -98,6 +101,8 @@ def _with_table(positions: Positions, silent: Trace, due_in: str | None) -> Posi
     flat = any(len(each) > added[..., 0].numel() and len(each.unique(dim=0)) == 1 for each in stored)
     learned = any(node.parameter is not None for node in history) and not 0.999 < float(table.abs().max()) <= 1
     fit = None if learned else _sinusoid(table, positions.rounding)
+    if on_a_grid and not (fit and not fit.deviations) and len(table.unique(dim=0)) == len(table):
+        fit, learned = None, True
     if not (by_row or by_place or (flat and fit)):
         evidence = "Observed: on words of zeros, every position comes out the same."
         is_encoding = due_in or table_error(Sinusoid(), table[:1]) < COARSE

@@ -108,9 +108,13 @@ class _Search:
         probes = prober.probes(convention, name, convention.sizes)
         if MASK_NAME.search(name) and all(probe.rank == NOT_UNDERSTOOD for probe in probes):
             self.findings += [] if probes else refuses_every_mask(prober.borrowed, prober.reading, prober.refused)
-            at_the_end = [each for each in prober.probes(convention, name, convention.sizes, ["right"]) if each.rank == OBEYED]
+            at_the_end = [
+                each for each in prober.probes(convention, name, convention.sizes, ["right"]) if each.rank == OBEYED
+            ]
             for obeyed in at_the_end[:1]:
-                leaking = [each for probe in probes if probe.channel == obeyed.channel for each in probe.answers if each.leaks]
+                leaking = [
+                    each for probe in probes if probe.channel == obeyed.channel for each in probe.answers if each.leaks
+                ]
                 self._say(causes.PADDING_SIDE, leaking, "", f"Confirmed by passing `{name}` as {obeyed.channel}.")
                 self.sides = self.sides if leaking else ("right",)
             telling = prober.telling_sizes(convention.sizes)
