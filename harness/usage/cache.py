@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from ..calling.channel import Channel
 from ..calling.convention import Convention
-from ..calling.hints import submodules
 from ..core.case import Case
 from ..tracing.ops import Widen, invoke_users_code
 from .names import CACHE, RESET, SET_UP, methods, sized_call
@@ -31,6 +30,7 @@ class Protocol:
     flags: tuple[str, ...] = ()  # switched on
     holder: str | None = None  # the argument that takes the cache; without one the module keeps it
     empty: Callable[[Case], Any] = lambda case: None
+    is_guess: bool = False  # that cache is of one of several classes that it might take
     pick: int = 0  # which of the things that it returns is the cache
     positions: Mapping[str, Form] = field(default_factory=dict)
     whole: bool = False  # it takes the whole sequence again, and skips what the cache holds
@@ -51,7 +51,7 @@ class Protocol:
     def steps(self, case: Case, chunks: Sequence[int]) -> Iterator[tuple[Tensor, list[Any]]]:
         """After each chunk, the output at its positions, and whatever may be the cache."""
         with Widen():
-            cache = invoke_users_code(self.empty, case)
+            cache = own = invoke_users_code(self.empty, case)
         for start, stop in spans(chunks):
             first = 0 if self.whole else start
             seen = prefix(case, stop)
@@ -61,7 +61,8 @@ class Protocol:
             padding = {stream: mask[:, first:] if stream == "x" else mask for stream, mask in seen.padding.items()}
             chunk = seen.with_inputs(x=seen.x[:, first:]).with_masks(padding)
             output, result = invoked(self.convention, chunk, values)
-            caches = (returned(result) if self.holder else []) or [cache]
+            caches = returned(result) if self.holder else []
+            caches += [own] if own is not None or not caches else []
             cache = caches[self.pick]
             yield output[:, start - stop :], caches
 
@@ -98,7 +99,9 @@ def returned(result: Any) -> list[Any]:
 
 def resets(module: nn.Module) -> list[Callable[[], object]]:
     """Its own methods that empty its cache or, if it has none, those of its parts."""
-    owners = [module] if methods(module, RESET) else submodules(module)
+    examples = {type(each): each for each in module.modules()}
+    kinds = {kind for kind, example in examples.items() if methods(example, RESET)}
+    owners = [module] if type(module) in kinds else [each for each in module.modules() if type(each) in kinds]
     return [getattr(owner, name) for owner in owners for name in methods(owner, RESET)]
 
 
@@ -109,6 +112,6 @@ def empty_cache(module: nn.Module) -> None:
 
 
 def set_up_cache(module: nn.Module, batch: int, length: int) -> None:
-    with Widen(), torch.no_grad():
+    with Widen():
         for name in methods(module, SET_UP):
             invoke_users_code(sized_call, getattr(module, name), module, batch, length)

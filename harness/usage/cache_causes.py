@@ -108,16 +108,18 @@ STALE = _cause(
     "A second prompt is affected by the first.",
     "Empty every layer's cache and set every position counter to 0 before a new prompt.",
 )
-CHUNK_FAILS = _cause(
-    "chunk-fails",
-    "Several new tokens after a filled cache fail with {an error of shapes}",
+STEP_FAILS = _cause(
+    "step-fails",
+    "The cache takes several new tokens at once, but a single one fails with {an error}.",
     "Build the mask with one row for each new token and one column for each cached or new key.",
 )
 DIFFERS = _cause(
     "differs",
-    "A cached step differs from the full pass{, outside its attentions}.",
+    "A cached step differs from the full pass{}.",
     "Compare the two passes layer by layer, on the positions that are named.",
 )
+
+CERTAIN = EMPTY_SLOTS, FUTURE, OFFSET  # in a first call, any other difference may come from a wrong guess
 
 
 @dataclass(frozen=True)
@@ -135,10 +137,10 @@ def blame(step: Step, evidence: str) -> Finding:
     pairs = list(zip(step.cached[::-1], step.full[::-1], strict=False))[::-1]
     for number, (ours, theirs) in enumerate(pairs, len(step.full) - len(pairs)):
         if ours.queries.shape[1:] != theirs.queries.shape[1:] or ours.keys.shape[1:] != theirs.keys.shape[1:]:
-            return DIFFERS.seen(" in which attention has other shapes", evidence, [ours.place])
+            return DIFFERS.seen(", and its attention has other shapes", evidence, [ours.place])
         if found := _queries(step, number, ours, theirs) or _entries(step, ours, theirs):
             return found[0].seen(found[1], evidence, [ours.place])
-    return DIFFERS.seen("" if pairs else " ", evidence)
+    return DIFFERS.seen(", outside its attentions" if pairs else "", evidence)
 
 
 def _queries(step: Step, number: int, ours: Attended, theirs: Attended) -> tuple[Cause, str] | None:

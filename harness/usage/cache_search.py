@@ -1,5 +1,7 @@
 """Find how a module's cache is driven, by trying the protocols that its signatures allow."""
 
+import contextlib
+import copy
 import inspect
 import itertools
 import sys
@@ -8,10 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from torch import nn
-
 from ..calling.convention import NONE, SEQUENCE_FIRST, Convention, Filler, Source
-from ..calling.hints import submodules
 from ..core.case import Case
 from ..core.clause import NotRun
 from ..tracing.ops import REFUSALS, describe, leaves
@@ -39,15 +38,26 @@ def has_cache(passes: Passes) -> bool:
 
 def find_cache(passes: Passes) -> Found:
     """The first protocol that reproduces the full pass or, failing that, the one that tells the module most."""
-    case = passes.case(sum(PROBE))
-    chunks = (1,) * sum(PROBE) if passes.singly else PROBE
+    if passes.singly:
+        return _search(passes, (1, 1, 1))
+    try:
+        return _search(passes, PROBE)
+    except NotRun:
+        with contextlib.suppress(NotRun):  # single tokens may be what it fails on
+            if (found := _search(passes, (3, 2))).run.holds:
+                return found
+        raise
+
+
+def _search(passes: Passes, chunks: tuple[int, ...]) -> Found:
+    case = passes.case(sum(chunks))
     expected = expected_of(passes, case, chunks)
     working: list[tuple[Protocol, Fed]] = []
     errors = []
     for base in _bases(passes):
-        if any(protocol.convention is base.convention for protocol, _ in working):
+        if any(protocol.convention is base.convention and not protocol.is_guess for protocol, _ in working):
             continue
-        for protocol in _variants(passes, base, case):
+        for protocol in _variants(passes, base, case, chunks[0]):
             try:
                 run = fed(passes, protocol, case, chunks, expected)
                 if _remembers(passes, protocol, case, chunks, run):
@@ -70,10 +80,9 @@ def _bases(passes: Passes) -> Iterator[Protocol]:
         flags = tuple(name for name, p in free.items() if names.is_flag(p) and names.CACHE_FLAG(name))
         base = Protocol(module, convention, flags)
         for holder in (holders := _holders(free)):
-            for empty in _empties(module, convention.function, free[holder]):
-                yield replace(base, holder=holder, empty=empty)
+            yield from _with_empty_caches(base, free[holder])
         is_counted = any(names.pattern("start|input_pos|offset|cache")(name) for name in _counters(free))
-        keeps_one = any(names.CACHE(name) for each in submodules(module) for name in [*vars(each), *each._buffers])
+        keeps_one = any(names.CACHE(name) for each in module.modules() for name in [*vars(each), *each._buffers])
         if not holders and (flags or names.methods(module, names.SET_UP) or resets(module) or is_counted and keeps_one):
             yield base
 
@@ -131,18 +140,27 @@ def _counters(free: Mapping[str, inspect.Parameter]) -> list[str]:
     return [name for name, parameter in free.items() if counts(parameter) and "max" not in name]
 
 
-def _empties(module: nn.Module, function: Any, holder: inspect.Parameter) -> Iterator[Callable[[Case], Any]]:
-    def made_by(maker: Callable[..., Any]) -> Callable[[Case], Any]:
-        return lambda case: names.sized_call(maker, module, len(case.x), case.sizes.length)
+def _with_empty_caches(base: Protocol, holder: inspect.Parameter) -> Iterator[Protocol]:
+    module, depth = base.module, names.depth_of(base.module)
 
-    yield from (made_by(getattr(module, name)) for name in names.methods(module, names.NEW_CACHE))
-    yield lambda case: None
-    depth = names.depth_of(module)
-    for maker in map(made_by, _cache_classes(function, holder)):
-        yield maker
-        yield partial(lambda maker, case: [maker(case) for _ in range(depth)], maker)
-    yield from (lambda case: {}, lambda case: [], lambda case: [None] * depth)
-    yield from (lambda case: [{} for _ in range(depth)], lambda case: [[] for _ in range(depth)])
+    def starting_from(empty: Callable[[Case], Any], is_guess: bool = False) -> Protocol:
+        return replace(base, holder=holder.name, empty=empty, is_guess=is_guess)
+
+    def one(maker: Callable[..., Any], case: Case) -> Any:
+        return names.sized_call(maker, module, len(case.x), case.sizes.length)
+
+    def one_per_layer(maker: Callable[..., Any], case: Case) -> list[Any]:
+        return [one(maker, case) for _ in range(depth)]
+
+    for name in names.methods(module, names.NEW_CACHE):
+        yield starting_from(partial(one, getattr(module, name)))
+    yield starting_from(lambda case: None)
+    classes = _cache_classes(base.convention.function, holder)
+    for kind, make in itertools.product(classes, (one, one_per_layer)):
+        yield starting_from(partial(make, kind), len(classes) > 1 and kind.__name__ not in str(holder.annotation))
+    containers: list[Any] = [{}, [], [None] * depth, [{} for _ in range(depth)], [[] for _ in range(depth)]]
+    for plain in containers:
+        yield starting_from(partial(lambda plain, case: copy.deepcopy(plain), plain))
 
 
 def _cache_classes(function: Any, holder: inspect.Parameter) -> list[type]:
@@ -172,14 +190,14 @@ def position_choices(free: Mapping[str, inspect.Parameter]) -> list[dict[str, Fo
     return [first | choice for choice in [{}, *singly, *together]]
 
 
-def _variants(passes: Passes, base: Protocol, case: Case) -> Iterator[Protocol]:
+def _variants(passes: Passes, base: Protocol, case: Case, length: int) -> Iterator[Protocol]:
     """Those whose first call runs."""
     for positions in position_choices(_free(base.convention)):
         protocol = replace(base, positions=positions)
         try:
             passes.borrowed.reset()
             protocol.begin(case)
-            _, caches = next(protocol.steps(case, [1 if passes.singly else PROBE[0]]))
+            _, caches = next(protocol.steps(case, [length]))
         except REFUSALS:
             continue
         for pick, whole in itertools.product(range(len(caches)), (False, True)):
@@ -189,11 +207,11 @@ def _variants(passes: Passes, base: Protocol, case: Case) -> Iterator[Protocol]:
 def _remembers(passes: Passes, protocol: Protocol, case: Case, chunks: tuple[int, ...], run: Fed) -> bool:
     """Whether the last step used the cache at all. An argument that is ignored would pass or fail for nothing."""
     if protocol.whole:
-        return run.queries == 1
-    if run.keys > 1 and "memory" not in case.inputs:
+        return run.queries == chunks[-1]
+    if run.keys > chunks[-1] and "memory" not in case.inputs:
         return True
     other = passes.case(case.sizes.length, seed=1).x
-    other[:, -1] = case.x[:, -1]
+    other[:, -chunks[-1] :] = case.x[:, -chunks[-1] :]
     return not same(fed(passes, protocol, case.with_inputs(x=other), chunks, run.outputs).outputs[-1], run.outputs[-1])
 
 
@@ -204,6 +222,8 @@ def _doubt(passes: Passes, protocol: Protocol, cache: Any) -> str:
         is_ours = name in protocol.arguments or MEMORY(name)
         if isinstance(source, Filler) and not is_ours and (source.size_bound or _is_tensor(source, case)):
             return f"`{name}` may have to follow the position"
+    if protocol.is_guess:
+        return "it may take another class of cache"
     if passes.unread_masks and not convention.tokens:
         return f"`{passes.unread_masks[0]}` was not understood"
     counters = [name for name, value in getattr(cache, "__dict__", {}).items() if type(value) is int and value == 0]

@@ -1,13 +1,11 @@
 """However a sequence is cut into calls, a cache must give the result of one full pass."""
 
-import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from ..calling.hints import stated
 from ..core.case import Case
 from ..core.causes import Finding
 from ..core.clause import NotRun
@@ -16,13 +14,14 @@ from ..core.usage import Rule, Trial
 from ..tracing.ops import REFUSALS, describe, place_of
 from . import names
 from .cache import Protocol, empty_cache, resets, set_up_cache, spans
-from .cache_causes import CHUNK_FAILS, EMPTY_SLOTS, FUTURE, OFFSET, STALE, Step, blame
+from .cache_causes import CERTAIN, STALE, STEP_FAILS, Step, blame
 from .cache_runs import Fed, expected_of, fed
-from .cache_search import Found
+from .cache_search import PROBE, Found
+from .cache_singly import entries_are_kept
 from .listening import Attended, Listener
 from .passes import NotOffered, Passes, defined_at, prefix, same
 
-SINGLY = (1, 1, 1, 1)
+SINGLY = (1, 1, 1)
 UNEVEN = (3, 2, 3)
 LONG = 40
 WIDEST_WINDOW = 512
@@ -38,28 +37,30 @@ def cached_outputs(passes: Passes, protocol: Protocol) -> Tensor:
 
 def _token_by_token(passes: Passes, found: Found) -> Trial:
     """After a prompt first, as a step far from position 0 tells most about a cause."""
+    if passes.singly:
+        return entries_are_kept(passes, found.protocol)
     trial = _judged(passes, found, passes.case(sum(found.chunks)), found.chunks, found.run)
-    trial = trial if trial.fault else _trial(passes, found, passes.case(len(SINGLY)), SINGLY)
+    if not trial.fault and found.chunks == PROBE:
+        trial = _trial(passes, found, passes.case(len(SINGLY)), SINGLY)
+    elif not trial.fault:
+        trial = _step(passes, found)
     return replace(trial, phrase=f"cache: {found.protocol}", passed=found.protocol.arguments)
 
 
-def _chunks(passes: Passes, found: Found) -> Trial:
-    case = passes.case(sum(UNEVEN))
-    expected = expected_of(passes, case, UNEVEN)
-    listener = Listener(passes.borrowed.paths)
+def _step(passes: Passes, found: Found) -> Trial:
+    """A cache may fail aloud on chunks. One that takes chunks and fails on a single token cannot generate."""
+    case = passes.case(sum(PROBE))
     try:
-        return _judged(passes, found, case, UNEVEN, fed(passes, found.protocol, case, UNEVEN, expected))
-    except RuntimeError as error:
-        # A module may refuse chunks. It may not take a prompt and single tokens, and then trip over its own shapes.
-        singly = (UNEVEN[0], *[1] * sum(UNEVEN[1:]))
-        if found.doubt or not fed(passes, found.protocol, case, singly, expected_of(passes, case, singly)).holds:
+        return _trial(passes, found, case, PROBE)
+    except REFUSALS as error:
+        if found.doubt or isinstance(error, NotRun):
             raise
-        with contextlib.suppress(RuntimeError), listener:
-            fed(passes, found.protocol, case, UNEVEN, expected)
-        if not listener.failed:
-            raise
-        fault = CHUNK_FAILS.seen(describe(error), f"Observed: in chunks of {list(UNEVEN)}.", [place_of(error)])
-        return Trial(torch.empty(0), torch.cat(expected, 1), fault)
+        evidence = f"Observed: chunks of {list(found.chunks)} give the full pass, and chunks of {list(PROBE)} raise."
+        return Trial(torch.empty(0), passes.full(case), STEP_FAILS.seen(describe(error), evidence, [place_of(error)]))
+
+
+def _chunks(passes: Passes, found: Found) -> Trial:
+    return _trial(passes, found, passes.case(sum(UNEVEN)), UNEVEN)
 
 
 def _padded(passes: Passes, found: Found) -> Trial:
@@ -83,16 +84,16 @@ def _padded(passes: Passes, found: Found) -> Trial:
 
 def _long(passes: Passes, found: Found) -> Trial:
     """Single steps across the edge of a window, and then after a prompt that is longer than the window."""
-    module = passes.borrowed.module
-    windows = [value for name, value in stated(module) if WINDOW(name) and 2 < value <= WIDEST_WINDOW]
-    context = names.stated_number(module, names.CONTEXT) or LONG
+    windows = [value for name, value in passes.numbers if WINDOW(name) and 2 < value <= WIDEST_WINDOW]
+    windows = [each for each in windows if each < LONG or passes.affords(each)]
+    context = passes.context or LONG
     window = min(windows, default=0)
     for length in sorted({max(window + 4, LONG), min(context, LONG), window + 4}, reverse=True):
         if length > sum(UNEVEN) and passes.runs(case := passes.case(length, batch=1)):
             break
     else:
         raise NotRun(f"its full pass takes no more than {sum(UNEVEN)} positions")
-    trial = _trial(passes, found, case, (length - 3, 1, 1, 1))
+    trial = _trial(passes, found, case, (length - 2, 1, 1))
     if 0 < window <= length - 4 and not trial.fault:
         trial = _trial(passes, found, prefix(case, window + 4), (window - 1, 1, 1, 1, 1, 1))
     return replace(trial, phrase=f"cache tried up to {length} positions")
@@ -102,13 +103,11 @@ def _second_prompt(passes: Passes, found: Found) -> Trial:
     protocol, module = found.protocol, passes.borrowed.module
     if not (protocol.holder or protocol.positions or resets(module) or names.methods(module, names.SET_UP)):
         raise NotRun("no way to empty the cache was found")
-    first, second, chunks = passes.case(4), passes.case(3, seed=1), (1, 1, 1)
+    first, second, chunks = passes.case(4), passes.case(3, seed=1), (1, 1, 1) if passes.singly else (2, 1)
     expected = expected_of(passes, second, chunks)
-    if not fed(passes, protocol, second, chunks, expected).holds:
-        raise NotRun("it differs on a first prompt already")
     passes.borrowed.reset()
     protocol.begin(first)
-    list(protocol.steps(first, (1, 1, 1, 1)))
+    list(protocol.steps(first, (1, 1, 1, 1) if passes.singly else (3, 1)))
     empty_cache(module)
     try:
         run = fed(passes, protocol, second, chunks, expected, fresh=False) if resets(module) else None
@@ -117,6 +116,8 @@ def _second_prompt(passes: Passes, found: Found) -> Trial:
     if run is None:
         set_up_cache(module, len(first.x), first.sizes.length)
         run = fed(passes, protocol, second, chunks, expected, fresh=False)
+    if not (run.holds or fed(passes, protocol, second, chunks, expected).holds):
+        raise NotRun("it differs on a first prompt already")
     emptied = "the cache was emptied" if resets(module) or protocol.holder else "positions went back to 0"
     evidence = f"Observed: alone, the second prompt gives the full pass's result. After the first, and after {emptied}"
     evidence += f", it is off by {difference(*run.joined()):.2g}."
@@ -140,8 +141,7 @@ def _judged(passes: Passes, found: Found, case: Case, chunks: Sequence[int], run
     if not all(passes.extends(unpadded, stop) for _, stop in spans(chunks)[: min(run.right + 1, len(chunks) - 1)]):
         raise NotRun("in the full pass, a position's output depends on the length or on later positions")
     fault = _fault(passes, found.protocol, case, chunks[: run.right + 1], run)
-    # With an empty cache, only these show that the call was understood.
-    if run.right == 0 and fault.cause not in (EMPTY_SLOTS, FUTURE, OFFSET):
+    if run.right == 0 and fault.cause not in CERTAIN:
         raise NotRun("its first cached call differs from the full pass, so it may be meant to be called otherwise")
     return Trial(*run.joined(), fault)
 

@@ -20,12 +20,14 @@ from . import cache_trials, loop_trials, names, sampling
 from .beams import beams
 from .cache_search import find_cache, has_cache
 from .generation import COUNT, Generation, tokens
-from .loop import Option
+from .greedy import greedy
+from .loop import Layout, Option
 from .loop_causes import RUNAWAY
 from .loop_reading import Runaway, find_generation
 from .loop_search import loops_of
 from .loss import Loss, find_loss
-from .loss_trials import ignored_trial, loss_trial, sample
+from .loss_ignoring import ignored_trial
+from .loss_trials import loss_trial, sample
 from .passes import NotOffered, Passes
 from .prepare import FullPass
 from .prepare import prepared as prepared
@@ -104,6 +106,9 @@ def _examine_cache(passes: Passes, log: Log) -> None:
     log.offers.add(Need.CACHE)
     if found := log.attempt(Rule.TOKEN_BY_TOKEN, find_cache, passes):
         for rule, trial in cache_trials.TRIALS.items():
+            if passes.singly and rule not in (Rule.TOKEN_BY_TOKEN, Rule.SECOND_PROMPT):
+                log.lacking[rule] = "it has no full pass to compare with"
+                continue
             log.run(rule, trial, passes, found)
             if any(trial.fault for _, trial in log.trials):  # it would spoil the other trials, under other names
                 log.lacking |= dict.fromkeys(cache_trials.TRIALS, "the cache has failed another clause")
@@ -121,15 +126,29 @@ def _examine_loop(passes: Passes, name: str, function: Callable[..., Any], log: 
         return
     if not generation:
         return
-    is_greedy = log.run(Rule.GREEDY, loop_trials.greedy, generation)
+    is_greedy = log.run(Rule.GREEDY, greedy, generation)
     if is_greedy:
         log.samples[name] = partial(_greedy_tokens, generation)
         for rule, trial in {**loop_trials.TRIALS, Rule.BEAMS: beams}.items():
-            log.run(rule, trial, generation)
+            log.run(rule, _with_any_batch, trial, generation)
     plain = log.attempt(Rule.SAMPLING, sampling.plain_draw, generation) if generation.loop.samples else None
     if plain and log.run(Rule.SAMPLING, sampling.softmax, plain, generation.loop.given):
         for rule, variation in sampling.TRIALS.items():
-            log.run(rule, variation, plain)
+            log.run(rule, _with_any_draw, variation, plain)
+
+
+def _with_any_batch(trial: Callable[[Generation], Trial], generation: Generation) -> Trial:
+    """Many loops take a batch until an option is set."""
+    try:
+        return trial(generation)
+    except RuntimeError:
+        if generation.loop.layout is not Layout.BATCH:
+            raise
+        return trial(generation.row_by_row())
+
+
+def _with_any_draw(trial: Callable[[sampling.Drawn], Trial], plain: sampling.Drawn) -> Trial:
+    return _with_any_batch(lambda each: trial(plain.of(each)), plain.generation)
 
 
 def _runaway(runaway: Runaway) -> Trial:
@@ -153,7 +172,7 @@ def _examine_loss(loss: Loss, hints: Hints, log: Log) -> None:
     if result := log.attempt(Rule.LOSS, loss_trial, loss):
         trial, reading = result
         log.trials.append((Rule.LOSS, trial))
-        case, _, draws = sample(loss)
+        case, draws = sample(loss, reading.scores.shape[-1])
         log.samples["loss"] = partial(loss, case, draws[0])
         if not trial.fault:
             log.run(Rule.IGNORED, ignored_trial, loss, reading, hints)

@@ -1,7 +1,7 @@
 """A loop beside the plain argmax loop over the module's own full pass, both under one script."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from ..core.case import Case
 from ..core.causes import Cause, Finding
 from ..core.usage import Trial
-from .loop import Loop, Option, Rows
+from .loop import Layout, Loop, Option, Rows
 from .loop_search import Vocabulary
 from .passes import NotOffered, Passes, defined_at
 from .script import Head, Script, Scripted
@@ -25,6 +25,7 @@ class Generation:
     vocabulary: Vocabulary
     loop: Loop
     script: Script
+    opening: Rows = field(default_factory=list)  # what the loop gave for `case()` under this script, if it has run
 
     @property
     def has_source(self) -> bool:
@@ -58,8 +59,22 @@ class Generation:
             ids = torch.cat([ids, likeliest], 1)
         return ids[:, case.sizes.length :].tolist()
 
+    def verified(self, case: Case, rows: Rows) -> Rows:
+        """The argmax loop's tokens. If they are `rows`, one causal pass over those shows it."""
+        count = max(*map(len, rows), 1)
+        if all(len(row) == count and set(row) <= set(self.script.words) for row in rows):
+            fed = case.with_inputs(x=torch.cat([case.x, torch.tensor(rows)[:, :-1]], 1))
+            with Scripted(self.head, self.script):
+                likeliest = self.passes.full(self.passes.causal(fed)).argmax(-1)
+            if likeliest[:, -count:].tolist() == rows:
+                return rows
+        return self.greedy(case, count)
+
+    def row_by_row(self) -> "Generation":
+        return replace(self, loop=replace(self.loop, layout=Layout.ONE_ROW), opening=self.opening[:1])
+
     def with_script(self, **changes: Any) -> "Generation":
-        return replace(self, script=replace(self.script, **changes))
+        return replace(self, script=replace(self.script, **changes), opening=[])
 
     def with_other_words(self) -> "Generation":
         """A fault must show again here, in case a word of the first script meant something to the loop."""

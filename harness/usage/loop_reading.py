@@ -5,7 +5,6 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any
 
-from ..calling.hints import stated
 from ..core.clause import NotRun
 from ..tracing.ops import REFUSALS, describe
 from . import names
@@ -29,7 +28,7 @@ def find_generation(passes: Passes, name: str, function: Callable[..., Any]) -> 
     if "x" not in passes.whole.tokens:
         raise NotRun("its full pass does not take token ids")
     head = find_head(passes)
-    vocabulary = vocabulary_of(passes, function, passes.full(passes.case(2)).shape[-1])
+    vocabulary = vocabulary_of(passes, function, head.words)
     script = Script(vocabulary.words[::2] if len(vocabulary.words) >= 12 else vocabulary.words)
     running: list[Generation] = []
     errors = []
@@ -72,7 +71,9 @@ def _tried(generation: Generation) -> tuple[Generation, bool]:
     echoes = first(rows, case.sizes.length) == case.x.tolist()
     new = [row[case.sizes.length * echoes :] for row in rows]
     counts_prompt = limit > COUNT and abs(len(new[0]) - COUNT) < abs(len(new[0]) - limit)
-    generation = replace(generation, loop=replace(loop, echoes=echoes, counts_prompt=counts_prompt, draws=draws))
+    generation = replace(
+        generation, loop=replace(loop, echoes=echoes, counts_prompt=counts_prompt, draws=draws), opening=first(new)
+    )
     return generation, first(new, 1) == generation.greedy(case, 1)
 
 
@@ -100,7 +101,7 @@ def _start(generation: Generation, rows: Rows) -> int:
     """The decoder's first token: the one that the result starts with, or the one that explains its first word."""
     if rows[0][:1] and rows[0][0] not in generation.script.words:
         return rows[0][0]
-    own = [value for name, value in stated(generation.loop.module) if START(name)]
+    own = [value for name, value in generation.passes.numbers if START(name)]
     for start in dict.fromkeys([generation.vocabulary.start, *own, 0, 1, 2]):
         case = replace(generation, loop=replace(generation.loop, start=start)).case()
         if generation.greedy(case, 2) == first(rows, 2):

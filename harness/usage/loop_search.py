@@ -11,7 +11,7 @@ import torch
 
 from ..calling.channel import ATTEND, Channel
 from ..calling.convention import SEQUENCE_FIRST
-from ..calling.hints import Hints, stated
+from ..calling.hints import Hints
 from ..core.clause import NotRun
 from . import names
 from .loop import Layout, Loop, Option, is_list
@@ -61,7 +61,7 @@ def loops_of(passes: Passes, hints: Hints) -> dict[str, Callable[..., Any]]:
 def vocabulary_of(passes: Passes, function: Callable[..., Any], size: int) -> Vocabulary:
     plain = inspect.unwrap(getattr(function, "func", function))
     defaults = [(name, parameter.default) for name, parameter in names.named_parameters(function).items()]
-    known = [*defaults, *stated(passes.borrowed.module), *getattr(plain, "__globals__", {}).items()]
+    known = [*defaults, *passes.numbers, *getattr(plain, "__globals__", {}).items()]
     special = [(name, value) for name, value in known if type(value) is int and SPECIAL(name) and 0 <= value < size]
     taken = {*passes.whole.special, *(value for _, value in special)}
     ids = [each for each in range(3, min(size - 1, passes.whole.widths["x"], 64)) if each not in taken]
@@ -127,7 +127,7 @@ def _neutral(passes: Passes, vocabulary: Vocabulary) -> dict[Option, Any]:
         Option.TOP_P: 1.0,
         Option.PENALTY: 1.0,
         Option.BEAMS: 1,
-        Option.CONTEXT: names.stated_number(passes.borrowed.module, names.CONTEXT) or 64,
+        Option.CONTEXT: passes.context or 64,
         Option.START: vocabulary.start,
         Option.END: vocabulary.end,
         Option.PAD: vocabulary.pad,

@@ -1,92 +1,21 @@
-"""Greedy generation is the argmax loop: for any limit, in any batch, up to each row's own end token."""
+"""A loop that is greedy stays so: for any limit, in any batch, up to each row's own end token."""
 
 import contextlib
-from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 
 from ..core.case import Case
-from ..core.causes import Finding
 from ..core.clause import NotRun
 from ..core.usage import Rule, Trial
 from . import loop_causes as causes
-from . import names
-from .cache_causes import DIFFERS
-from .cache_causes import blame as blame_step
-from .cache_trials import step_of
 from .generation import COUNT, PROMPT, Generation, first, tokens
-from .listening import Attended, Listener
+from .greedy import confirmed
 from .loop import Layout, Option, Rows
 from .passes import NotOffered
 from .script import Scripted
 
 LONGEST_CONTEXT = 1024
-
-
-def confirmed(trial: Callable[[Generation], Trial]) -> Callable[[Generation], Trial]:
-    def twice(generation: Generation) -> Trial:
-        result = trial(generation)
-        again = trial(generation.with_other_words()) if result.fault else result
-        return result if again.fault else again
-
-    return twice
-
-
-@confirmed
-def greedy(generation: Generation) -> Trial:
-    case, loop = generation.case(), generation.loop
-    rows = first(generation.run(case))
-    expected = generation.greedy(case)
-    expected = [row[: max(len(got), 1)] for row, got in zip(expected, rows, strict=True)]  # the length is judged apart
-    fault = None if rows == expected else _why_not_greedy(generation, case, rows, expected)
-    returns = "with" if loop.echoes else "without"
-    trial = tokens(rows, expected, fault, f"{loop.name}() takes {loop.layout.value}, and returns {returns} the prompt")
-    return replace(trial, passed=(*loop.fixed, *(loop.options[option] for option in loop.given)))
-
-
-def _why_not_greedy(generation: Generation, case: Case, rows: Rows, expected: Rows) -> Finding:
-    passes = generation.passes
-    if not passes.extends(passes.case(PROMPT), 2):
-        raise NotRun("its full pass sees later positions, so the loop may be meant to differ")
-    row = next(n for n, pair in enumerate(zip(rows, expected, strict=True)) if pair[0] != pair[1])
-    evidence = f"after {case.x[row].tolist()} it gives {rows[row]}, and the argmax loop over the full pass"
-    evidence += f" {expected[row]}. Both had the logits scrambled alike, so that a small error changes the token."
-    for context, cause in ((slice(1), causes.FIRST_POSITION), (slice(-1), causes.EARLIER_POSITION)):
-        if (context.stop > 0 or not generation.has_source) and rows == generation.greedy(case, len(rows[0]), context):
-            return generation.fault(cause, evidence)
-    if rows == generation.greedy(case, len(rows[0]), slice(-1, None)) or _forgets(generation, case, rows):
-        return generation.fault(causes.FORGETS, evidence)
-    fault = generation.fault(causes.NOT_GREEDY, evidence)
-    if (found := _first_wrong_pass(generation, case.rows([row]), fault.evidence)) and found.cause is not DIFFERS:
-        return found
-    if first(rows, 1) != first(expected, 1) and Option.TOP_K not in generation.loop.options:
-        raise NotRun("even its first token is not the full pass's, so it may be meant to be called otherwise")
-    return fault
-
-
-def _forgets(generation: Generation, case: Case, rows: Rows) -> bool:
-    """Whether it reads the prompt, and from then on the last token alone."""
-    start = generation.greedy(case, 1)
-    rest = generation.greedy(case.with_inputs(x=torch.tensor(start)), len(rows[0]) - 1, slice(-1, None))
-    return rows == [one + others for one, others in zip(start, rest, strict=True)]
-
-
-def _first_wrong_pass(generation: Generation, case: Case, evidence: str) -> Finding | None:
-    """Its own passes are judged as a cache's steps are."""
-    passes, listener = generation.passes, Listener(generation.passes.borrowed.paths)
-    steps: list[list[Attended]] = []
-    passes.borrowed.reset()
-    with Scripted(generation.head, generation.script, after_pass=lambda: steps.append(listener.take())), listener:
-        new = generation.loop(case, COUNT)[0][:COUNT]
-    if len(steps) - len(new) not in (0, 1):  # not one pass for each token
-        return None
-    for count, heard in enumerate(steps[: len(new)]):
-        ids = torch.cat([case.x, torch.tensor([new[:count]], dtype=torch.long)], 1)
-        found = blame_step(step_of(passes, passes.causal(case.with_inputs(x=ids)), heard), evidence)
-        if found.places:
-            return found
-    return None
 
 
 @confirmed
@@ -113,7 +42,8 @@ def end(generation: Generation) -> Trial:
     token = generation.vocabulary.end if told else generation.vocabulary.ends[0]
     for seed in range(8):
         case = generation.case(seed=seed)
-        free = generation.greedy(case)
+        is_known = not seed and min(map(len, generation.opening)) == COUNT
+        free = generation.opening if is_known else generation.greedy(case)
         if free[0][1] != free[0][0] and all(free[0][1] not in row[:4] for row in free[1:2]):
             break
     ends = (free[0][1], *(row[3] for row in free[1:2] if row[3] not in free[0][:1]))
@@ -139,7 +69,8 @@ def _end_in_prompt(generation: Generation, token: int) -> Trial:
     case = generation.case()
     if not generation.has_source:
         case.x[:, 1] = token
-    rows, expected = first(generation.run(case, 2, {Option.END: token}), 2), generation.greedy(case, 2)
+    rows = first(generation.run(case, 2, {Option.END: token}), 2)
+    expected = generation.verified(case, rows) if min(map(len, rows)) == 2 else generation.greedy(case, 2)
     stops = not all(each in generation.script.words for row in rows for each in [*row, -1][:2])
     if rows != expected and not stops:
         raise NotRun("it reads an end token in the prompt in its own way")
@@ -180,10 +111,12 @@ def padded_prompts(generation: Generation) -> Trial:
 
 def second_call(generation: Generation) -> Trial:
     earlier, case = generation.case(), generation.case(PROMPT - 1, seed=1)
-    expected = generation.run(case, 3)
-    generation.run(earlier, 3)
+    generation.run(earlier, 2)
     with Scripted(generation.head, generation.script):
-        rows = generation.loop(case, 3)
+        rows = first(generation.loop(case, 3), 3)
+    expected = generation.verified(case, rows)
+    if rows != expected and first(generation.run(case, 3), 3) != expected:
+        raise NotRun("this prompt is not greedy on a first call either")
     evidence = f"a prompt gives {expected[0]} at first, and {rows[0]} after a call with another prompt."
     return tokens(rows, expected, None if rows == expected else generation.fault(causes.STALE, evidence))
 
@@ -193,9 +126,9 @@ def crop(generation: Generation) -> Trial:
     if generation.has_source:
         raise NotOffered("it takes no prompt for the decoder")
     told = Option.CONTEXT in generation.loop.options
-    context = PROMPT if told else names.stated_number(generation.loop.module, names.CONTEXT)
-    if context and context > LONGEST_CONTEXT:
-        raise NotRun(f"its context of {context} tokens is longer than {LONGEST_CONTEXT}")
+    context = PROMPT if told else generation.passes.context
+    if context and not told and (context > LONGEST_CONTEXT or not generation.passes.affords(context)):
+        raise NotRun(f"its context of {context} tokens is too long to fill")
     if not context or (not told and generation.passes.runs(_one(generation, context + 1))):
         raise NotOffered("no stated context ends its full pass")
     case = _one(generation, context)

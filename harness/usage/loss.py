@@ -23,6 +23,10 @@ class Loss:
     argument: str | None  # that takes the labels; without one they are the input's own ids
     flags: tuple[str, ...] = ()
 
+    @property
+    def arguments(self) -> tuple[str, ...]:
+        return (*filter(None, [self.argument]), *self.flags)
+
     def __call__(self, case: Case, labels: Tensor) -> Tensor:
         """The loss, whether it is returned or left in an attribute."""
         self.passes.borrowed.reset()

@@ -1,5 +1,6 @@
 """What the names of arguments and methods suggest. A name only proposes a call; what the call returns decides."""
 
+import functools
 import inspect
 import re
 from collections.abc import Callable, Mapping
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..calling.hints import stated, submodules
+from ..calling.hints import stated
 
 
 def pattern(text: str) -> Callable[[str], object]:
@@ -35,8 +36,14 @@ SIZES = (
 
 def methods(module: nn.Module, named: Callable[[str], object]) -> list[str]:
     """Its public methods of such a name, apart from torch's."""
-    names = [name for name in dir(type(module)) if name[0] != "_" and named(name) and not hasattr(nn.Module, name)]
-    return [name for name in names if inspect.isfunction(inspect.getattr_static(module, name))]
+    return [name for name in _public_methods(tuple(type(module).__mro__)) if named(name)]
+
+
+@functools.lru_cache(256)
+def _public_methods(bases: tuple[type, ...]) -> list[str]:
+    own = [vars(base) for base in bases if not base.__module__.startswith("torch.")]
+    found = {name for each in own for name, value in each.items() if inspect.isfunction(value) and name[0] != "_"}
+    return sorted(name for name in found if not hasattr(nn.Module, name))
 
 
 def stated_number(module: nn.Module, named: Callable[[str], object]) -> int | None:
@@ -44,7 +51,7 @@ def stated_number(module: nn.Module, named: Callable[[str], object]) -> int | No
 
 
 def depth_of(module: nn.Module) -> int:
-    lists = [len(each) for each in submodules(module) if isinstance(each, nn.ModuleList | nn.Sequential)]
+    lists = [len(each) for each in module.modules() if isinstance(each, nn.ModuleList | nn.Sequential)]
     return stated_number(module, DEPTH) or [*lists, 1][0]
 
 

@@ -3,18 +3,23 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..calling.convention import UNBATCHED, Convention, Filler
+from ..calling.hints import stated
 from ..core.case import Case, future
 from ..core.causes import Place
 from ..core.clause import NotRun
 from ..core.compare import COARSE, difference
 from ..tracing.borrow import Borrowed
 from ..tracing.ops import REFUSALS, Widen, leaves
+from .names import CONTEXT
+
+WORK_LIMIT = 1e9  # positions times parameters, for an input that a window or a context asks for
 
 
 class NotOffered(NotRun):
@@ -31,6 +36,15 @@ class Passes:
     @property
     def batch(self) -> int:
         return 1 if self.whole.layout == UNBATCHED else self.whole.sizes.batch
+
+    @cached_property
+    def numbers(self) -> list[tuple[str, int]]:
+        """The whole numbers that the module states, with their names."""
+        return list(stated(self.borrowed.module))
+
+    @cached_property
+    def context(self) -> int | None:
+        return next((value for name, value in self.numbers if CONTEXT(name) and value > 0), None)
 
     @property
     def unread_masks(self) -> list[str]:
@@ -55,6 +69,9 @@ class Passes:
         self.borrowed.reset()
         with Widen(), torch.no_grad():
             return by_position(self.whole(case), case)
+
+    def affords(self, length: int) -> bool:
+        return length * sum(each.numel() for each in self.borrowed.parameters) <= WORK_LIMIT
 
     def runs(self, case: Case) -> bool:
         try:

@@ -1,14 +1,16 @@
 """A full pass for modules that need a set-up call, positions or a cache, or that return one position unless asked."""
 
 import inspect
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..calling.hints import Hints, likely_widths, submodules
+from ..calling.hints import Hints, likely_widths
 from ..tracing.borrow import Borrowed
 from ..tracing.ops import REFUSALS, Widen, invoke_users_code, leaves
 from . import names
@@ -16,6 +18,7 @@ from .cache import Form, empty_cache, resets, set_up_cache
 from .cache_search import position_choices
 
 BATCH, LENGTH = 2, 3
+Extras = dict[str, Callable[[Tensor], Any]]  # further arguments, each made from the input
 ALL_POSITIONS = names.pattern(r"last|(^|_)(all|full)(_|$)|logits")
 
 
@@ -25,7 +28,7 @@ class FullPass:
 
     borrowed: Borrowed
     positions: Mapping[str, Form] = field(default_factory=dict)
-    extras: Mapping[str, Callable[[Tensor], Any]] = field(default_factory=dict)  # each made from the input
+    extras: Extras = field(default_factory=dict)
     singly: bool = False  # one token at a time
 
     @property
@@ -58,25 +61,15 @@ def prepared(borrowed: Borrowed, hints: Hints) -> Hints:
     module = borrowed.module
     if hints.call or hints.example or not (candidates := list(_candidates(borrowed))):
         return hints
-    has_words = any(isinstance(each, nn.Embedding) for each in submodules(module))
-    x = (
-        torch.ones(BATCH, LENGTH, dtype=torch.long)
-        if has_words
-        else torch.ones(BATCH, LENGTH, likely_widths(module)[0])
-    )
-    x = x.cumsum(1)
-    borrowed.reset()
-    plain = _length(module, x)
-    if plain == LENGTH and not (resets(module) and _keeps_state(borrowed, x)):
-        borrowed.reset()
-        return hints
-    for candidate in candidates:
-        if candidate.extras and not plain and not candidate.positions:  # labels may pass for a decoder's input
-            continue
-        borrowed.reset()
-        if _length(lambda x: candidate(module, x), x) == LENGTH:  # noqa: B023
-            hints = replace(hints, call=candidate)
+    ids = torch.ones(BATCH, LENGTH, dtype=torch.long).cumsum(1)
+    for x in (ids, ids[..., None] * torch.linspace(-1, 1, likely_widths(module)[0])):
+        plain = _length(borrowed, module, x)
+        if plain == LENGTH and not (resets(module) and _keeps_state(borrowed, x)):
             break
+        for candidate in candidates:
+            has_source = candidate.extras and not plain and not candidate.positions  # labels may pass for a target
+            if not has_source and _length(borrowed, partial(candidate, module), x) == LENGTH:
+                return replace(hints, call=candidate)
     borrowed.reset()
     return hints
 
@@ -91,13 +84,12 @@ def _candidates(borrowed: Borrowed) -> Iterator[FullPass]:
         choices.insert(0, {})
     for positions in choices:
         yield FullPass(borrowed, positions)
-    for positions in [{}, *choices]:
-        for name, parameter in free.items():
-            if ALL_POSITIONS(name) and type(parameter.default) in (bool, int):
-                flipped = not parameter.default if type(parameter.default) is bool else 0
-                yield FullPass(borrowed, positions, {name: lambda x, value=flipped: value})
-            elif names.LABELS(name):
-                yield FullPass(borrowed, positions, {name: lambda x: torch.ones(x.shape[:2], dtype=torch.long)})
+    flags = {name: p.default for name, p in free.items() if ALL_POSITIONS(name) and type(p.default) in (bool, int)}
+    extras: list[Extras] = [{name: partial(_other_than, default)} for name, default in flags.items()]
+    labels: list[Extras] = [{name: _labels} for name in free if names.LABELS(name)]
+    extras += [*labels, *(flag | each for flag in extras for each in labels)]
+    for positions, extra in itertools.product([{}, *choices], extras):
+        yield FullPass(borrowed, positions, extra)
     for positions in filter(None, choices):
         if any(free[name].default is inspect.Parameter.empty for name in positions):
             yield FullPass(borrowed, positions, singly=True)
@@ -108,13 +100,25 @@ def _output(result: Any) -> Tensor:
     return output
 
 
-def _length(call: Callable[[Tensor], Any], x: Tensor) -> int:
-    """How many positions the call returns; 0 if it fails."""
+def _other_than(default: int, x: Tensor) -> int:
+    """A flag is flipped, and a number of positions to keep becomes 0, which stands for all."""
+    return not default if type(default) is bool else 0
+
+
+def _labels(x: Tensor) -> Tensor:
+    return torch.ones(x.shape[:2], dtype=torch.long)
+
+
+def _length(borrowed: Borrowed, call: Callable[[Tensor], Any], x: Tensor) -> int:
+    """LENGTH if the call returns every position, 1 if it returns less, and 0 if it fails."""
+    borrowed.reset()
     try:
         with Widen(), torch.no_grad():
             outputs = [each for each in leaves(invoke_users_code(call, x)) if each.ndim > 1]
     except REFUSALS:
         return 0
+    finally:
+        borrowed.reset()
     return LENGTH if outputs and outputs[0].shape[:-1].numel() == BATCH * LENGTH else 1
 
 

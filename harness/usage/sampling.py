@@ -77,6 +77,9 @@ class Drawn:
     def follows(self, logits: Tensor) -> bool:
         return same(self.shares, _descending(logits.softmax(-1), self.shares.shape[1]))
 
+    def of(self, generation: Generation) -> "Drawn":
+        return self if generation is self.generation else _drawn(generation, generation.logits(generation.case()), {})
+
     def again(self, options: Mapping[Option, Any]) -> "Drawn":
         return _drawn(self.generation, self.logits, options)
 

@@ -29,6 +29,7 @@ class CutOff(BaseException):
 class Head:
     weight: int | None  # the address of its storage; None if the weight is computed
     width: int
+    words: int  # in the output, which may be cut from a wider product
     calls: int  # of torch, in one pass
 
     def made(self, op: str, args: Any, result: Any) -> bool:
@@ -120,7 +121,7 @@ def find_head(passes: Passes) -> Head:
     weights = [_address(each) for each in operands if each.ndim == 2 and _address(each) in owned]
     if not weights and sum(size == each for each, _ in products.found) > 1:
         raise NotRun("its head cannot be told from its other products, so its logits cannot be scripted")
-    return Head([*weights, None][0], size, products.calls)
+    return Head([*weights, None][0], size, width, products.calls)
 
 
 def _address(tensor: Tensor) -> int:

@@ -72,11 +72,12 @@ class Slots(Body):
     """Keys and values are written into tensors of a fixed size."""
 
     def allocate(self, batch, length):
-        self.cache_k, self.cache_v = torch.zeros(2, DEPTH, batch, HEADS, length, HEAD)
+        self.cache_k, self.cache_v = (torch.zeros(DEPTH, batch, HEADS, length, HEAD) for _ in "kv")
 
     def through_slots(self, ids, positions):
         x, batch, start = self.embed(ids, positions), len(ids), int(positions[0])
         for number, layer in enumerate(self.layers):
+            number *= self.fault != "one entry for all layers"
             q, k, v = layer.attention.project(layer.a(x), positions)
             slots = positions + (start > 0 and self.fault == "written one late")
             self.cache_k[number, :batch, :, slots], self.cache_v[number, :batch, :, slots] = k, v

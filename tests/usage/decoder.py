@@ -66,7 +66,8 @@ class Attention(nn.Module):
             heads = F.scaled_dot_product_attention(q, k, v, bias)
         else:
             heads = (q @ k.mT / HEAD**0.5 + bias).softmax(-1) @ v
-        return self.out(heads.transpose(1, 2).flatten(2))
+        heads = heads.squeeze(2) if self.fault == "squeezed" else heads
+        return self.out(heads.permute(0, 2, 1, 3).flatten(2))
 
     def forward(self, x, past=None):
         start = 0 if past is None or self.fault == "positions restart" else past[0].size(2)

@@ -1,0 +1,95 @@
+"""`check` finds a cache, a loop and a loss with no hint, and leaves the module as it was."""
+
+import pytest
+import torch
+
+from transformer_spec import check
+from transformer_spec.calling.hints import Hints
+from transformer_spec.core.usage import Rule
+from transformer_spec.spec.examples import USUAL
+from transformer_spec.spec.usage_subjects import SUBJECTS
+from transformer_spec.tracing.borrow import borrow
+from transformer_spec.usage.examine import examine_usage, fingerprint, prepared
+from usage import caches, loops, losses
+from usage.catalogue import convention_of, examined
+from usage.decoder import Plain, Tuples
+
+
+class Everything(loops.Sampler):
+    def forward(self, ids, past_key_values=None, labels=None):
+        logits, kept = self.run(ids, past_key_values)
+        return {"loss": None if labels is None else losses.shifted(logits, labels), "logits": logits, "past": kept}
+
+
+def faults(report):
+    return [finding.id for finding in report.findings if finding.severity == "fault"]
+
+
+def test_check_runs_the_clauses_of_all_three():
+    report = check(Everything(scheme="learned"))
+    passed = {outcome.id for outcome in report.clauses if outcome.status == "passed"}
+    assert not faults(report)
+    assert {"cache.uneven-chunks", "generation.greedy-is-argmax", "loss.ignored-labels-do-not-count"} <= passed
+
+
+def test_check_names_a_fault_of_the_cache_once():
+    report = check(loops.Flagged("top left", scheme="learned"))
+    assert faults(report) == ["cache.causal-mask-top-left"]
+    assert "cache.token-by-token" in {outcome.id for outcome in report.clauses if outcome.status == "failed"}
+
+
+def test_check_takes_a_free_function():
+    def one_too_many(model, idx, max_new_tokens):
+        return loops.with_context(model, idx, max_new_tokens + 1, 48)
+
+    assert faults(check(Plain(scheme="learned"), generate=one_too_many)) == ["generation.length-limit"]
+
+
+@pytest.mark.parametrize("build", [caches.InputPos, caches.StartPos, caches.AlwaysOn, losses.LastUnlessAsked])
+def test_a_module_that_needs_more_than_its_input_gets_a_full_pass(build):
+    module, plain = build(), Plain().double()
+    plain.load_state_dict(module.state_dict())
+    ids = torch.arange(10).view(2, 5)
+    with borrow(module) as borrowed:
+        call = prepared(borrowed, Hints()).call
+        for _ in range(2):
+            torch.testing.assert_close(call(module, ids), plain(ids))
+
+
+def test_any_other_module_keeps_its_hints():
+    for module in (Tuples(), caches.Flag(), caches.CallerCounts(), losses.Labelled()):
+        with borrow(module) as borrowed:
+            assert prepared(borrowed, Hints()) == Hints()
+
+
+@pytest.mark.parametrize("build", [loops.Flagged, caches.StartPos])
+def test_a_cache_in_use_comes_back_as_it_was(build):
+    module, ids = build(), torch.arange(10).view(2, 5)
+
+    def step(start, stop):
+        return module(ids[:, start:stop], True if build is loops.Flagged else start)
+
+    with torch.no_grad():
+        step(0, 3)
+        examined(module)
+        torch.testing.assert_close(step(3, 5), module.run(ids)[0][:, 3:])
+
+
+def test_the_fingerprint_follows_the_weights():
+    module = Everything()
+    with borrow(module) as borrowed:
+        usage, _ = examine_usage(borrowed, convention_of(module, Hints()), Hints())
+        prints = []
+        for seed in (1, 2, 1):
+            borrowed.randomise(seed)
+            prints.append(fingerprint(usage))
+    assert prints[0].keys() == {"cache", "generate", "loss"}
+    for name, first in prints[0].items():
+        assert first.equal(prints[2][name]) and not first.equal(prints[1][name])
+
+
+def test_every_rule_is_tried_on_our_own_models():
+    usages = {name: USUAL.subject(builder).usage for name, builder in SUBJECTS.items()}
+    assert {rule for usage in usages.values() for rule in usage.trials} == set(Rule)
+    for name in ("translator-in-use", "modern-in-use"):
+        assert {Rule.PADDED_CACHE, Rule.END, Rule.PADDED_PROMPTS, Rule.IGNORED} <= usages[name].trials.keys()

@@ -1,0 +1,107 @@
+"""What cannot be judged is reported as not exercised, and never as a fault or a pass."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from transformer_spec.core.clause import NotRun
+from transformer_spec.core.usage import Rule
+from usage import caches, loops, losses
+from usage.catalogue import examined
+from usage.decoder import Attention, Body, Plain, Tuples
+
+
+class CallerAdvances(Body):
+    class StepCache:
+        def __init__(self):
+            self.entries, self.offset = None, 0
+
+    def new_cache(self):
+        return self.StepCache()
+
+    def forward(self, ids, cache=None):
+        logits, kept = self.run(ids, cache and cache.entries, start=cache.offset if cache else 0)
+        if cache:
+            cache.entries = kept
+        return logits
+
+
+class UnknownMask(Attention):
+    def forward(self, x, past=None, mask=None):
+        return super().forward(x, past)
+
+
+def endless(model, ids):
+    while True:
+        model(ids)
+
+
+def idle(model, ids, max_new_tokens):
+    while True:
+        ids = ids + 0
+
+
+def own_first_token(model, ids, max_new_tokens):
+    return loops.with_context(model, torch.cat([torch.ones_like(ids[:, :1]), ids], 1), max_new_tokens, 48)[:, 1:]
+
+
+def text(model, prompt, max_new_tokens):
+    return prompt.split()
+
+
+def fixed_temperature(model, ids, max_new_tokens):
+    for _ in range(max_new_tokens):
+        ids = torch.cat([ids, torch.multinomial((model(ids)[:, -1] / 0.8).softmax(-1), 1)], 1)
+    return ids
+
+
+CASES = {
+    "chunks refused": (caches.RefusesChunks, None, Rule.CHUNKS, "one token at a time"),
+    "chunks that fail aloud": (partial(Tuples, "square mask"), None, Rule.CHUNKS, "RuntimeError"),
+    "scales that follow the length": (caches.Rescaled, None, Rule.LONG_CACHE, "depends on the length"),
+    "an argument that is ignored": (caches.IgnoresIt, None, Rule.TOKEN_BY_TOKEN, "depends on what was cached"),
+    "a counter for the caller": (CallerAdvances, None, Rule.TOKEN_BY_TOKEN, "advance the cache's `offset`"),
+    "a mask for the caller": (partial(UnknownMask, "top left"), None, Rule.TOKEN_BY_TOKEN, "`mask` was not understood"),
+    "a loop with no limit": (Plain, endless, Rule.LIMIT, "cut off after"),
+    "a loop that does nothing": (Plain, idle, Rule.GREEDY, "cut off"),
+    "a loop that adds to the prompt": (Plain, own_first_token, Rule.GREEDY, "called otherwise"),
+    "a loop over text": (Plain, text, Rule.GREEDY, "it fails with"),
+    "a fixed temperature": (Plain, fixed_temperature, Rule.SAMPLING, "a distribution of its own"),
+    "another loss": (partial(losses.Labelled, losses.focal), None, Rule.LOSS, "no cross-entropy"),
+}
+
+
+@pytest.mark.parametrize("build, generate, rule, reason", CASES.values(), ids=CASES)
+def test_what_cannot_be_judged_is_not_exercised(build, generate, rule, reason):
+    torch.manual_seed(0)
+    usage, evidence = examined(build(), generate=generate)
+    assert not evidence.findings
+    assert any(line.startswith(rule.value) and reason in line for line in evidence.not_exercised), evidence
+    with pytest.raises(NotRun, match=reason):
+        usage.observed(rule)
+
+
+def test_a_module_with_none_of_the_three_offers_nothing():
+    usage, evidence = examined(Plain())
+    assert not (usage.offers or usage.trials or evidence.phrases or evidence.not_exercised)
+
+
+def test_the_arguments_that_were_passed_are_listed():
+    assert set(examined(Tuples())[1].exercised) == {"past_key_values", "use_cache"}
+
+
+def test_a_loop_whose_options_take_one_row_is_judged_on_one():
+    def one_row(model, ids, max_new_tokens, top_k=None, eos_id=None):
+        for _ in range(max_new_tokens):
+            logits = model(ids)[:, -1]
+            if top_k:
+                logits.masked_fill(logits < logits.topk(top_k).values[:, -1], -torch.inf)
+            ids = torch.cat([ids, torch.multinomial(logits.softmax(-1), 1)], 1)
+            if eos_id and ids[:, -1].item() == eos_id:
+                break
+        return ids
+
+    usage, evidence = examined(Plain(), generate=one_row)
+    assert [finding.summary for finding in evidence.findings] == ["Top-k has no effect."]
+    assert Rule.END in usage.trials
