@@ -12,6 +12,7 @@ from ..core.causes import OTHER_DESIGN, Cause, Finding, Place
 from ..core.formula import Form, Step
 from ..core.weights import Slot
 from ..tracing.graph import Node
+from ..tracing.ops import KEEPS_VALUES
 
 if TYPE_CHECKING:
     from .attention.read import Inside
@@ -107,7 +108,7 @@ class Part:
     @property
     def path(self) -> str:
         """Of the submodule that holds it."""
-        return common_path(node.place.path for node in self.cut.nodes)
+        return home_of(self.cut.nodes)
 
     def form_with(self, allowed: Iterable[str]) -> Form | None:
         """The formula with the faults that are meant. None if it cannot express one of them."""
@@ -130,6 +131,11 @@ def line_of(cause: Cause, nodes: Sequence[Node], path: str) -> Place:
     direction = -1 if "last" in cause.at else 1
     node = min(nodes, key=lambda node: (node.op not in cause.at, direction * node.index))
     return replace(node.place, path=path)
+
+
+def home_of(nodes: Sequence[Node]) -> str:
+    """A cast or a reshape at either end may belong to a neighbour."""
+    return common_path(node.place.path for node in [each for each in nodes if each.op not in KEEPS_VALUES] or nodes)
 
 
 def common_path(paths: Iterable[str]) -> str:

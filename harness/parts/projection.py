@@ -164,7 +164,7 @@ def _measured_layout(projection: Projection) -> Tensor | None:
 def _with_later_bias(projection: Projection) -> Projection:
     moved = descendants([projection.node], lambda node: node is projection.node or node.op in KEEPS_VALUES - DROPOUTS)
     for total in (child for node in moved for child in node.children if child.op == "add" and not projection.bias):
-        for bias in total.parents:
+        for bias in (each.parents[0] if each.op in REPEATS else each for each in total.parents):
             if bias.weighty and bias.size * projection.repeats == projection.width:
                 return replace(projection, bias=bias, biased=total)
     return projection

@@ -1,5 +1,9 @@
 """Explain each stage of a traced pass on its own, so that faults add up instead of multiplying."""
 
+from torch import nn
+
+from ..calling.hints import stated
+from ..core.weights import members
 from .attention.cut import AttentionCut
 from .attention.read import read_attention
 from .axes import canonical
@@ -14,15 +18,15 @@ from .norm.read import Known, read_norm
 from .part import Part, Sort
 
 
-def read_parts(cuts: Cuts, paths: dict[str, object]) -> list[Part]:
-    """`paths` holds the module's parameters by name, where the experts that no token chose are found."""
+def read_parts(cuts: Cuts, module: nn.Module) -> list[Part]:
     flow, norms = cuts.flow, Known()
+    scalars = {value for name, value in stated(module) if "scalar" in name and value > 1}
 
     def read(stage: Cut) -> Part:
         if isinstance(stage, AttentionCut):
-            return read_attention(flow, stage)
+            return read_attention(flow, stage, scalars)
         if isinstance(stage, ExpertsCut):
-            return read_experts(flow, stage, paths)
+            return read_experts(flow, stage, members(module))
         if isinstance(stage, FeedForwardCut):
             return read_feed_forward(flow, stage)
         if isinstance(stage, NormCut):

@@ -72,9 +72,9 @@ def with_what_length_shows(reading: Reading, long: Wiring) -> Reading:
 
 
 def _lengthened(short: Part, long: Part) -> Part:
-    if not (isinstance(short.form, Attention) and isinstance(long.form, Attention)) or long.found.faults:
+    if not (isinstance(short.form, Attention) and isinstance(long.form, Attention)):
         return short
-    if is_causal(short) != is_causal(long):
+    if is_causal(short) != is_causal(long) or len(long.found.faults) > len(short.found.faults):
         return short
     far = next((step for step in long.form.steps if isinstance(step, DistanceBias)), None)
     steps = tuple(far if far and isinstance(step, DistanceBias) else step for step in short.form.steps)

@@ -45,13 +45,13 @@ def in_front(
     borrowed: Borrowed, convention: Convention, whole: Trace, stream: str, front: Front, due_in: str | None
 ) -> Encoding:
     entries = {stream: Point.of(front.words, whole)} if front.words.op else {}
-    ends = Ends(borrowed.paths, entries, Point.of(front.entry, whole))
+    ends = Ends(borrowed.paths, entries, Point.of(front.placed, whole))
 
     def call(case: Case) -> Tensor:
         others = convention.case(0, replace(convention.sizes, batch=len(case.x))).inputs
         return ends.run(convention, Case(others | {stream: case.x}))
 
-    return _read(borrowed, convention, stream, call, front.width, due_in)
+    return _read(borrowed, convention, stream, call, front.placed.size // whole.case.inputs[stream].shape[:2].numel(), due_in)
 
 
 def alone(

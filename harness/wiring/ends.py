@@ -1,7 +1,9 @@
 """Find where a model's layers begin and end."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import takewhile
 
 from ..parts.attention.cut import AttentionCut
 from ..parts.axes import canonical
@@ -24,7 +26,8 @@ class Front:
 
     start: Node  # the input, or its embedding
     words: Node  # just before positions may be added
-    entry: Node
+    placed: Node  # just after
+    entry: Node  # what the layers get
     width: int
 
 
@@ -34,32 +37,44 @@ def is_product(node: Node) -> bool:
 
 
 def front_of(trace: Trace, start: Node, shaped: bool = False) -> Front | None:
-    """The entry is the last tensor before any norm or attention that everything later is computed from.
+    """The entry lies before the first norm, unless positions or a projection follow that norm on the way to the layers.
 
     An input that is `shaped`, like an image, may be normed on its way to becoming a sequence.
     """
+    gates, norms = _gates(trace, start)
+    if not (early := [node for node in gates if shaped or not norms or node.index < norms[0].index]):
+        return None
+    table = next(filter(_adds_table, reversed(gates)), None)
+    until = next((norm.index for norm in norms if table and norm.index > table.index), math.inf)
+    after = [node for node in gates if table and table.index <= node.index < until]
+    placed = [*takewhile(lambda node: node.op in ARITHMETIC, after)][-1] if table else early[-1]
+    words = [node for node in gates if node.op not in ARITHMETIC and node.index <= placed.index]
+    entry = max(placed, *(after or early)[-1:], *filter(is_weighted, gates), key=lambda node: node.index)
+    value = canonical(entry, trace.case.sizes)
+    return Front(start, words[-1], placed, entry, value.shape[-1]) if words and value is not None else None
+
+
+def _gates(trace: Trace, start: Node) -> tuple[list[Node], list[Node]]:
+    """The tensors before the layers that everything later is computed from, and where norms begin among them."""
     sizes, flow = trace.case.sizes, {start: start.index}  # node: its last reader
     for node in ancestors([trace.output, *filter(is_product, trace.nodes)]):
         if node.is_real and (parents := [parent for parent in node.parents if parent in flow]):
             flow |= dict.fromkeys([*parents, node], node.index)
     attention = next(filter(is_product, flow), None)
     projections = [node for node in flow if attention and node.index < attention.index and is_weighted(node)]
-    gates, reach = [], 0.0
+    gates, norms, reach = [], [], 0.0
     for node, read_until in flow.items():
-        squared = node.op in ("pow", "square") and any(child.op in STATISTICS for child in node.children)
-        placed = not shaped or any(map(_adds_table, gates))
-        if node.within or (placed and (squared or node.op in STATISTICS | WHOLE_NORMS)):
+        if node.within or (attention and all(node.index >= each.index for each in projections)):
             break
-        if attention and all(node.index >= each.index for each in projections):
-            break
-        if sum(parent in flow for parent in node.parents) > 1 and any(p.index < node.index for p in projections):
+        if node.op in STATISTICS | WHOLE_NORMS or any(child.op in STATISTICS for child in node.children if node.op == "pow"):
+            norms.append(node)
+        joins = sum(parent in flow for parent in node.parents) > 1
+        if (joins and any(each.index < node.index for each in projections) and node.op == "add") or (norms and not attention):
             break  # a residual connection: the layers have begun
         if reach <= node.index and node.op not in KEEPS_VALUES and canonical(node, sizes) is not None:
             gates.append(node)
         reach = max(reach, read_until)
-    if not gates or (value := canonical(gates[-1], sizes)) is None:
-        return None
-    return Front(start, [node for node in gates if node.op not in ARITHMETIC][-1], gates[-1], value.shape[-1])
+    return gates, norms
 
 
 def is_cut_into_patches(front: Front) -> bool:

@@ -8,7 +8,6 @@ from ..calling.search import distinct_sizes
 from ..calling.tokens import lookup
 from ..core.case import Case, Sizes
 from ..core.causes import NOTHING_KNOWN, UNREADABLE, Cause, Finding
-from ..core.weights import members
 from ..parts.adapters import with_adapters_folded
 from ..parts.cuts import cut
 from ..parts.feedforward.cut import FeedForwardCut
@@ -122,7 +121,7 @@ def read(borrowed: Borrowed, convention: Convention, hints: Hints) -> Reading:
 
 def wiring_of(borrowed: Borrowed, call: Call, case: Case, fresh: bool = True) -> Wiring:
     cuts = cut(with_adapters_folded(traced(borrowed, call, case, fresh)))
-    return read_wiring(cuts, read_parts(cuts, dict(members(borrowed.module))))
+    return read_wiring(cuts, read_parts(cuts, borrowed.module))
 
 
 def _read_layers(borrowed: Borrowed, reading: Reading) -> Reading:
@@ -173,9 +172,10 @@ def _has_surroundings(whole: Trace, exit: Node, has_front: bool) -> bool:
 def _with_front(borrowed: Borrowed, reading: Reading, stream: str, front: Front) -> Reading:
     """Positions are due in the words unless an attention has its own, or may have."""
     plain = all(part.form and "positions" not in part.found.facts for part in reading.attentions)
+    plain &= not (reading.wiring and reading.wiring.graph.cuts.strays)
     shaped = stream in reading.convention.shapes
     due = plain and (is_cut_into_patches(front) if shaped else stream in reading.convention.tokens)
-    if front.words is front.entry and not (due and (front.words is front.start or shaped)):
+    if front.words is front.placed and not (due and (front.words is front.start or shaped)):
         why = f"the embeddings pass through `{front.words.op}`, so positions were not checked"
         return reading.unreadable(why) if due else reading
     due_in = (STREAMS[stream] if len(reading.fronts) > 1 else "the embeddings") if due else None
@@ -188,4 +188,4 @@ def _unless_rescaling(front: Front) -> Front:
     steps = ancestors([front.entry], lambda node: bool(node.streams))
     if any(parent.size > 1 and not parent.streams for node in steps for parent in node.parents):
         return front
-    return replace(front, words=front.start, entry=front.start, width=front.start.value.shape[-1])
+    return replace(front, words=front.start, placed=front.start, entry=front.start, width=front.start.value.shape[-1])

@@ -49,14 +49,16 @@ class Wiring:
 
     @property
     def findings(self) -> list[Finding]:
-        own = [
-            finding
-            for part in self.parts
-            if self.attentions or self.kind
-            for finding in part.findings(self.roles[part])
-        ]
+        judged = [part for part in self.parts if (self.attentions or self.kind) and not self._is_doubtful(part)]
+        own = [finding for part in judged for finding in part.findings(self.roles[part])]
         wired = [part.finding(deviation, self.roles[part]) for part, deviation in self.seen]
         return own + ([UNREADABLE.seen(self.unreadable)] if self.unreadable else wired)
+
+    def _is_doubtful(self, part: Part) -> bool:
+        """Where the layout is unknown, what looks like a faulty norm or activation may be meant as something else."""
+        unexplained = any(each.cause is UNEXPLAINED for each in part.found.faults)
+        bare_norm = part.sort is Sort.NORM and not part.slots
+        return bool(self.unreadable and part.found.faults) and (unexplained or bare_norm)
 
 
 def read_wiring(cuts: Cuts, parts: list[Part]) -> Wiring:

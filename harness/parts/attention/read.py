@@ -1,7 +1,7 @@
 """Read an attention step by step. Each is explained from its own traced input to its own output, so faults add."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -43,7 +43,8 @@ class Inside:
     cap: float | None
 
 
-def read_attention(flow: Flow, cut: AttentionCut) -> Part:
+def read_attention(flow: Flow, cut: AttentionCut, scalars: Collection[int]) -> Part:
+    """`scalars` are the numbers that the module states it takes the root of, to scale its scores."""
     try:
         features = read_features(flow, cut)
         found = features.found + read_packing(cut, features.projected, features.merged)
@@ -56,7 +57,7 @@ def read_attention(flow: Flow, cut: AttentionCut) -> Part:
     found += Found(slots={role: vector_slot(node) for role, node in extra})
     inside = None
     if features.layout.weighing:
-        inside, more = _read_weighing(flow, part, features, features.layout.weighing)
+        inside, more = _read_weighing(flow, part, features, features.layout.weighing, scalars)
         found += more
     form = replace(Attention(site_of(part), features.heads, steps=found.steps), **found.fields)
     return _confirmed(flow, replace(part, form=form, found=found, inside=inside))
@@ -86,7 +87,7 @@ def _attempt(read: Callable[[], Found], nodes: list[Node]) -> Found:
         return _unknown(error, nodes)
 
 
-def _read_weighing(flow: Flow, part: Part, features: Features, weighing: Weighing) -> tuple[Inside | None, Found]:
+def _read_weighing(flow: Flow, part: Part, features: Features, weighing: Weighing, scalars: Collection[int]) -> tuple[Inside | None, Found]:
     cut, layout = part.cut, features.layout
     assert isinstance(cut, AttentionCut)
     nodes = [*weighing.scoring.nodes] or [cut.sites[0].score]
@@ -101,12 +102,12 @@ def _read_weighing(flow: Flow, part: Part, features: Features, weighing: Weighin
         given = given if given.shape[2:] == hiding.resting.shape[2:] else given.new_zeros(())
         found += _attempt(partial(read_built_in, hiding, given, weighing), nodes)
         found += _attempt(partial(read_bias, flow, weighing, hiding), nodes)
-    found += _attempt(partial(_read_factors, part, features, weighing, hiding, factor), nodes)
+    found += _attempt(partial(_read_factors, part, features, weighing, hiding, factor, scalars), nodes)
     inside = Inside(features, weighing, hiding, factor or 1.0, cap and cap.limit)
     return inside if layout.along_sentence else None, found
 
 
-def _read_factors(part: Part, features: Features, weighing: Weighing, hiding: Hiding, factor: float | None) -> Found:
+def _read_factors(part: Part, features: Features, weighing: Weighing, hiding: Hiding, factor: float | None, scalars: Collection[int]) -> Found:
     """The softmax, and the constants before and after it."""
     cut, head = part.cut, features.layout.q.columns.index.shape[2]
     assert isinstance(cut, AttentionCut)
@@ -122,7 +123,8 @@ def _read_factors(part: Part, features: Features, weighing: Weighing, hiding: Hi
     before = between([first.node for first in cut.firsts], weighing.logits.nodes)
     scaling = [node for node in before if node.op in ("mul", "div") and _has_one_number(node)] or [cut.sites[0].score]
     width = part.sources[0][0].size // part.sources[0][1].shape[:2].numel() if part.sources[0][1] is not None else 0
-    return found + judge_scale(scale, weighing.products.shape, head, width, features.unit_length, scaling)
+    meant = features.unit_length or any(math.isclose(scale, each**-0.5) for each in scalars)
+    return found + judge_scale(scale, weighing.products.shape, head, width, meant, scaling)
 
 
 def _has_one_number(node: Node) -> bool:

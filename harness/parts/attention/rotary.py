@@ -129,15 +129,16 @@ def _read_turns(q: Mixing, k: Mixing, nodes: Sequence[Node], crosses: bool) -> T
 
 
 def _require_positions(q: Mixing, k: Mixing) -> None:
-    if q.varies(2) != k.varies(2):
-        raise Fault(causes.UNLIKE, f"Only the {'queries' if q.varies(2) else 'keys'} are turned")
-    if not q.varies(2):
-        along = "the rows of the batch" if q.varies(0) else "the head axis" if q.varies(1) else None
-        raise Fault(causes.AXIS, along) if along else Fault(causes.CONSTANT)
-    for each in q, k:
+    varying = [each for each in (q, k) if each.varies(2)]
+    for each in varying:
         by_position = each.factors.norm(dim=-1)
         if not each.paired.any() and float((by_position - by_position[..., :1]).abs().max()) < 1e-9:
             raise Unknown("a scale that changes with the position")
+    if len(varying) == 1:
+        raise Fault(causes.UNLIKE, f"Only the {'queries' if q.varies(2) else 'keys'} are turned")
+    if not varying:
+        along = "the rows of the batch" if q.varies(0) else "the head axis" if q.varies(1) else None
+        raise Fault(causes.AXIS, along) if along else Fault(causes.CONSTANT)
 
 
 def _pairs(mixing: Mixing) -> Tensor:

@@ -64,8 +64,11 @@ def describe_cap(cap: Cap | None, nodes: Sequence[Node]) -> Found:
     return Found([Deviation(CAPPED, words, None, nodes)], steps=(cap,), facts={"cap": f"scores {words}"})
 
 
-def judge_scale(scale: float, shape: torch.Size, head: int, width: int, normed: bool, nodes: Sequence[Node]) -> Found:
-    """`shape` is that of the scores, `head` the width of a head and `width` the model's."""
+def judge_scale(scale: float, shape: torch.Size, head: int, width: int, meant: bool, nodes: Sequence[Node]) -> Found:
+    """`shape` is that of the scores, `head` the width of a head and `width` the model's.
+
+    A scale that is `meant` is no slip, though its value may be that of one.
+    """
     if math.isclose(scale, head**-0.5, rel_tol=1e-6):
         return Found(error=abs(scale * head**0.5 - 1))
     _, heads, queries, keys = shape
@@ -82,7 +85,7 @@ def judge_scale(scale: float, shape: torch.Size, head: int, width: int, normed: 
         (-(head**-0.5), "negated"),
     ]
     slip = next((words for known, words in slips if math.isclose(scale, known, rel_tol=1e-6)), None)
-    if slip and not normed:  # vectors of length 1 need no scale
+    if slip and not meant:
         return Found([Deviation(SCALE, slip, {"scale": scale}, nodes, confirmed(0))])
     words = f"multiplied by {scale:.4g}, where 1 / sqrt({head}) is {head**-0.5:.4g}"
     facts = {"scale": f"scores times {scale:.4g}"}

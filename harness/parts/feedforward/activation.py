@@ -84,6 +84,16 @@ class Swish:
 
 
 @dataclass(frozen=True)
+class XIELU:
+    above: float
+    below: float
+    slope: float
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return torch.where(x > 0, self.above * x * x, self.below * (x.clamp(max=0).expm1() - x)) + self.slope * x
+
+
+@dataclass(frozen=True)
 class Clamped:
     function: Function
     low: float
@@ -101,6 +111,8 @@ def name_of(function: Function) -> str:
         return (
             f"{name_of(function.function)} clamped at {function.high if function.high < torch.inf else function.low:g}"
         )
+    if isinstance(function, XIELU):
+        return "xIELU"
     if isinstance(function, Swish):
         return f"Swish with slope {function.slope:g}"
     named = (name for name, known in NAMED.items() if known is function)
@@ -117,7 +129,7 @@ def explain_activation(values: Tensor, bounds: list[float]) -> tuple[Function, F
     for intended, actual, cause, detail in _candidates(values, bounds):
         if (error := error_of(actual, values)) <= COARSE / 10:
             deviations = [Deviation(cause, detail, {"activation": actual}, (), confirmed(error))] if cause else []
-            return intended, Found(deviations, error=error)
+            return intended, Found(deviations, error=max(error, 1e-7 * isinstance(actual, XIELU)))  # it clamps near 0
     return None
 
 
@@ -127,7 +139,7 @@ def _candidates(values: Tensor, bounds: list[float]) -> Iterator[tuple[Function,
     swish = Swish(roundest(float(torch.logit(values[at] / SAMPLES[at]) / SAMPLES[at]), 1e-9))
     yield from ((each, each, None, "") for each in NAMED.values())
     yield F.relu, unchanged, NO_ACTIVATION, ""
-    yield from ((each, each, None, "") for each in (leaky, swish))
+    yield from ((each, each, None, "") for each in (leaky, swish, _xielu(values, at)))
     lows, highs = [-torch.inf, *bounds], [torch.inf, *bounds, float(values[-1])]
     for function in *NAMED.values(), swish:
         for low, high, first in ((a, b, c) for a in lows for b in highs for c in (True, False) if a < b):
@@ -139,6 +151,13 @@ def _candidates(values: Tensor, bounds: list[float]) -> Iterator[tuple[Function,
         yield function, partial(_twice, function), REPEATED, name
         factor = float(values[-1] / function(SAMPLES)[-1])
         yield function, partial(_times, function, factor), RESCALED, f"{factor:.4g}"
+
+
+def _xielu(values: Tensor, at: int) -> XIELU:
+    near, far = (values[each] / SAMPLES[each] for each in (at, at + 4))
+    above = float((far - near) / (SAMPLES[at + 4] - SAMPLES[at]))
+    slope = float(near - above * SAMPLES[at])
+    return XIELU(above, float((values[0] - slope * SAMPLES[0]) / (SAMPLES[0].expm1() - SAMPLES[0])), slope)
 
 
 def _twice(function: Function, x: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from ...core.weights import Slot
 from ...tracing.graph import Node, descendants, parameters_of
 from ...tracing.ops import KEEPS_VALUES
 from ..flow import Flow
-from ..part import Found, Unknown, common_path
+from ..part import Found, Unknown, home_of
 from ..projection import WEIGHTED, operands_of
 from ..slots import slot_of
 from .experts_cut import ExpertsCut
@@ -82,7 +82,7 @@ def read_feed_forwards(
         node: [end for end in _before(flow, each, products) if end in products] for node, each in products.items()
     }
     lasts = sorted((node for node in products if feeding[node]), key=lambda node: -node.size)
-    inside = f"{common_path(node.place.path for node in cut.nodes)}.".lstrip(".")
+    inside = f"{home_of(cut.nodes)}.".lstrip(".")
     own_members = {name.removeprefix(inside): member for name, member in members.items() if name.startswith(inside)}
     family = Family(own_members, cut.router.width)
     expert, shared, found = None, [], Found()

@@ -63,7 +63,7 @@ def _norm_from(flow: Flow, first: Node, free: Container[Node]) -> NormCut | None
 def _standardised(flow: Flow, source: Node, nodes: list[Node], free: Container[Node]) -> Node | None:
     """Adds to `nodes` what is computed from the source alone, up to the division by a statistic."""
     origin, end = unmoved(source), None
-    for node in flow.after([origin], lambda node: node not in free or _joins(flow, node, origin))[0]:
+    for node in flow.after([origin], lambda node: _ends_norm(flow, node, origin, free))[0]:
         inputs = flow.inputs(node)
         inside = [each for each in inputs if each in nodes]
         on_source = all(each in nodes or unmoved(each) is origin for each in inputs)
@@ -88,9 +88,10 @@ def _is_early_gain(flow: Flow, node: Node) -> bool:
     return node.op == "mul" and divided and any(parent.weighty for parent in node.parents)
 
 
-def _joins(flow: Flow, node: Node, origin: Node) -> bool:
-    """Whether two tensors of the full size meet here, as in a residual sum."""
-    return node.op == "add" and sum(each.size == origin.size for each in flow.inputs(node)) > 1
+def _ends_norm(flow: Flow, node: Node, origin: Node, free: Container[Node]) -> bool:
+    """Another stage, or a sum of two tensors of the full size, as in a residual connection."""
+    joins = node.op == "add" and sum(each.size == origin.size for each in flow.inputs(node)) > 1
+    return joins or (node not in free and unmoved(node) is not origin)
 
 
 def _affine(node: Node, gain: Node | None, bias: Node | None) -> tuple[Node | None, Node | None] | None:
