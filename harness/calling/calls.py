@@ -90,8 +90,8 @@ def _output_layout(convention: Convention) -> str:
     batch, length = convention.sizes.batch, convention.sizes.length
     with Widen(), torch.no_grad():
         shape = convention.main_output(convention.case()).shape
-    layouts = {(batch, length): BATCH_FIRST, (length, batch): SEQUENCE_FIRST}
-    return layouts.get((shape[0], shape[1]), "") if len(shape) == 3 and convention.layout != UNBATCHED else ""
+    layouts = {(batch, length): BATCH_FIRST, (length, batch): SEQUENCE_FIRST, (length,): UNBATCHED}
+    return layouts.get(tuple(shape[:-1]), "") if convention.layout != UNBATCHED else ""
 
 
 def _rank(convention: Convention, trace: Trace) -> tuple[int, int, int] | None:

@@ -169,12 +169,12 @@ class Convention:
         batch, length = sizes.batch, sizes.length
         flipped = self.layout == SEQUENCE_FIRST
         if not self.arguments:  # a whole table
-            return output.reshape(1, -1, output.shape[-1])[:, :length]
+            return output.reshape(1, -1, output.shape[-1]).narrow(1, 0, length)
         if self.layout == IN_HEADS and output.ndim == 4:
             return merge_heads(output)
         if self.returns and output.ndim == 3:
             return output.transpose(0, 1) if self.returns == SEQUENCE_FIRST else output
-        if self.layout == UNBATCHED and output.ndim == 2 and len(output) == length:
+        if UNBATCHED in (self.layout, self.returns) and output.ndim == 2 and len(output) == length:
             return output[None]
         if output.ndim == 1:
             return output.view(batch, -1)

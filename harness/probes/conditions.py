@@ -58,18 +58,23 @@ def modes(sizes: Sizes) -> list[Condition]:
     return [Condition("In training mode", sizes, True, True), Condition("Under no_grad", sizes)]
 
 
-def odd_sizes(sizes: Sizes, heads: int, any_batch: bool, any_length: bool) -> list[Condition]:
+def odd_sizes(sizes: Sizes, heads: int, head_width: int, any_batch: bool, any_length: bool) -> list[Condition]:
     """Sizes of 1, and sizes that coincide."""
     batch, length, keys = sizes.batch, sizes.length, sizes.memory_length
-    one_length = keys == length
-    by_batch = {"With a batch of one": 1, "With as many rows as heads": heads, "With as many rows as positions": length}
-    by_length = {"At length 1": 1, "With as many positions as heads": heads}
-    found = [Condition(name, Sizes(size, length, keys)) for name, size in by_batch.items() if any_batch]
-    for name, size in by_length.items() if any_length else ():
-        found.append(Condition(name, Sizes(batch, size, size if one_length or size > 1 else keys)))
-    found += [Condition("With as many keys as queries", Sizes(batch, length, length))] * any_length
-    distinct = {each.sizes: replace(each, gradients=True) for each in reversed(found) if each.sizes != sizes}
-    return list(reversed(distinct.values()))
+    by_batch = {
+        "With a batch of one": Sizes(1, length, keys),
+        "With as many rows as heads": Sizes(heads, length, keys),
+        "With as many rows as positions": Sizes(length, length, length if any_length else keys),
+    }
+    by_length = {
+        "At length 1": Sizes(batch, 1, 1 if keys == length else keys),
+        "With as many positions as heads": Sizes(batch, heads, heads),
+        "With as many positions as a head has features": Sizes(2, head_width, head_width),
+        "With as many keys as queries": Sizes(batch, length, length),
+    }
+    chosen = (by_batch if any_batch else {}) | (by_length if any_length else {})
+    names = {own if any_batch else replace(own, batch=batch): name for name, own in reversed(chosen.items())}
+    return [Condition(name, own, gradients=True) for own, name in reversed(names.items()) if own != sizes]
 
 
 def cases_for(subject: Subject, condition: Condition, masked: bool) -> list[Case]:

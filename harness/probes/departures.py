@@ -10,7 +10,7 @@ from ..core.causes import OTHER_DESIGN, Finding, Place
 from ..core.formula import Attention
 from ..parts.attention.bias import DistanceBias
 from ..parts.attention.mask import WINDOW
-from ..parts.attention.read import MISREAD
+from ..parts.attention.read import MISREAD, site_of
 from ..parts.part import Deviation, Part
 from ..tracing.borrow import Borrowed
 from ..tracing.ops import REFUSALS, describe, place_of
@@ -95,15 +95,15 @@ def _new_faults(reading: Reading, again: Wiring, condition: str) -> Iterator[Fin
 def _changed_masks(before: Wiring, again: Wiring, outcome: Outcome) -> Iterator[Finding]:
     name, observed = outcome.condition.name, "Observed on this attention's scores."
     for old, new in zip(before.attentions, again.attentions, strict=True):
-        if not (new.form and new.inside):
+        if not new.inside:
             continue
-        if is_causal(old) and not is_causal(new):
+        if new.form and is_causal(old) and not is_causal(new):
             deviation = Deviation(
                 MISSING, f"{name} self-attention is not causal and sees the future", evidence=observed
             )
         elif is_causal(new) and not is_causal(old) and outcome.condition.in_training:
             deviation = Deviation(NOT_CAUSAL, "The causal mask is applied in training mode only")
-        elif old.found.facts.get("window") != new.found.facts.get("window"):
+        elif new.form and old.found.facts.get("window") != new.found.facts.get("window"):
             path = "only where a mask is passed" if "window" in new.found.facts else "only where no mask is passed"
             deviation = Deviation(
                 WINDOW_LOST, path if outcome.case.padding else f"otherwise {name.lower()}", evidence=observed
@@ -116,8 +116,8 @@ def _changed_masks(before: Wiring, again: Wiring, outcome: Outcome) -> Iterator[
 
 
 def _lets_through(part: Part, outcome: Outcome) -> bool:
-    assert part.inside and isinstance(part.form, Attention)
-    given, hidden = outcome.case.bias(part.form.site).isneginf(), part.inside.hiding.hidden
+    assert part.inside
+    given, hidden = outcome.case.bias(site_of(part)).isneginf(), part.inside.hiding.hidden
     return given.shape[2:] == hidden.shape[2:] and bool((given & ~hidden & ~given.all(-1, keepdim=True)).any())
 
 

@@ -8,13 +8,10 @@ import torch
 from ..calling.hints import submodules
 from ..core.case import Case
 from ..core.causes import Cause, Finding
-from ..core.compare import EXACT, difference
-from ..parts.attention.cut import AttentionCut
 from ..parts.cuts import cut
-from ..parts.feedforward.cut import FeedForwardCut
 from ..tracing.borrow import Borrowed
-from ..tracing.graph import Node, ancestors, between, replay, rerun
-from ..tracing.ops import Widen
+from ..tracing.graph import Node, between, descendants, piece, rerun
+from ..tracing.ops import REFUSALS, Widen
 from ..tracing.steady import RANDOM
 from ..tracing.trace import Call, Trace, traced
 from .behaviour import draws
@@ -56,21 +53,20 @@ def training(borrowed: Borrowed, fresh: bool = True) -> Iterator[None]:
 
 def dropout_faults(borrowed: Borrowed, call: Call, evaluating: Trace) -> Iterator[Finding]:
     """`evaluating` is a pass of that call in eval mode."""
-    with training(borrowed):
-        trained = traced(borrowed, call, evaluating.case, fresh=False)
+    try:
+        with training(borrowed):
+            trained = traced(borrowed, call, evaluating.case, fresh=False)
+    except REFUSALS:
+        return  # the probe of training mode says so
     sites = trained.dropouts + draws(trained)
     if sites:
         yield from _left_off(borrowed, call, evaluating.case, sites)
-    if not sites and difference(trained.output.value, evaluating.output.value) <= EXACT:
-        return
-    cuts = cut(trained)
-    for site in (site for attention in cuts.attentions for site in attention.sites):
+    for site in (site for attention in cut(trained).attentions for site in attention.sites) if sites else ():
         softmaxes = [node for node in between([site.score], [site.shares]) if node.op == "softmax"]
         if dropped := [node for node in between([site.score], softmaxes) if node in trained.dropouts]:
             yield ON_SCORES.seen("", "Observed in training mode: the softmax reads its result.", [dropped[0].place])
-    if not draws(evaluating) and (draws(trained) or not sites):
-        pairs = list(zip(_inner(trained), _inner(evaluating), strict=False))
-        yield from _rescaling(pairs or [(trained.output, evaluating.output)], draws(trained))
+    for random in {node.place: node for node in draws(trained) }.values() if not draws(evaluating) else ():
+        yield from _rescaling(random)
 
 
 def _left_off(borrowed: Borrowed, call: Call, case: Case, sites: list[Node]) -> Iterator[Finding]:
@@ -90,27 +86,22 @@ def _skips_at_random(trace: Trace) -> bool:
     return any(node.op in RANDOM and node.size == 1 for node in trace.nodes)
 
 
-def _inner(trace: Trace) -> list[Node]:
-    """The input of each sublayer's last projection."""
-    return [
-        each.last.source for each in cut(trace).stages if isinstance(each, AttentionCut | FeedForwardCut) and each.last
-    ]
+def _rescaling(random: Node) -> Iterator[Finding]:
+    """Dropout that is written by hand must keep the mean of what it falls on."""
+    dropped = next((node for node in descendants([random]) if node.streams and node.is_real), None)
+    if dropped is None or dropped.op not in ("mul", "masked_fill", "where"):
+        return
+    before = dropped.sources[0]
+    while before.op in ("mul", "div") and _by_one_number(before) and before.place == dropped.place:
+        before = before.sources[0]
+    while later := [each for each in dropped.children if each.op in ("mul", "div") and _by_one_number(each)]:
+        dropped = later[0]
+    way = piece([random], [dropped])
+    mean = torch.stack([way(rerun(random, {}))[0] for _ in range(DRAWS)]).mean(0)
+    factor = float((mean * before.value).sum() / before.value.square().sum())
+    if abs(factor - 1) > 0.03 + 3 / (DRAWS * random.size) ** 0.5:
+        yield RESCALING.seen(f"{factor:.2f}", f"Observed over {DRAWS} draws in training mode.", [random.place])
 
 
-def _rescaling(pairs: list[tuple[Node, Node]], random: list[Node]) -> Iterator[Finding]:
-    """Only the first sublayer that differs can be judged: later ones get other inputs."""
-    first = next(((a, b.value) for a, b in pairs if difference(a.value, b.value) > EXACT), None)
-    if first is None or first[0].value.shape != first[1].shape:
-        return
-    node, expected = first
-    random = [each for each in random if each in ancestors([node])]
-    if len(random) > 1:
-        return
-    samples = torch.stack(
-        [replay(node, {random[0]: rerun(random[0], {})}) for _ in range(DRAWS)] if random else [node.value] * 2
-    )
-    mean, noise = samples.mean(0), float((samples.var(0).sum() / len(samples)).sqrt())
-    factor = float((mean * expected).sum() / expected.square().sum())
-    if abs(factor - 1) > 0.03 and float((mean - factor * expected).norm()) <= 1.5 * noise + 1e-6 * float(mean.norm()):
-        evidence = "Observed: a sublayer's mean result in training mode is that multiple of its result in eval mode."
-        yield RESCALING.seen(f"{factor:.2f}", evidence, [(random[0] if random else node).place])
+def _by_one_number(node: Node) -> bool:
+    return len(node.sources) == 1 and all(each.size == 1 for each in node.parents if not each.streams)

@@ -3,7 +3,11 @@
 import re
 from collections.abc import Iterator
 
+import torch
+
+from ..calling.convention import Convention
 from ..calling.hints import BadHint, Hints
+from ..core.case import SITES, Case
 from ..core.causes import FLOAT32, Finding
 from ..core.compare import EXACT
 from ..core.weights import members
@@ -13,16 +17,20 @@ from ..parts.part import Deviation
 from ..parts.positions.causes import LEARNED
 from ..parts.projection import is_weighted
 from ..tracing.borrow import Borrowed
+from ..wiring.ends import is_product
 from ..wiring.reading import Reading
 from . import behaviour, parameters
 from .dropout import dropout_faults
 
+ACROSS_POSITIONS = {"conv1d", "cumsum", "stack", "setitem", "lstm", "gru", "rnn_tanh", "rnn_relu", "fft_fft", "fft_fft2"}
 STATES_HEADS = re.compile(r"(n|num|nb|number)?_?(of_)?(attention_|attn_)?heads?(_num|_count)?|h", re.I).fullmatch
 
 
 def is_worth_probing(reading: Reading) -> bool:
-    """Also a model of unknown layers, if it is plain how to call it."""
-    is_model = reading.convention.tokens and sum(map(is_weighted, reading.whole.nodes)) > 1
+    """Also a model of unknown layers, if it takes token ids and its positions can meet."""
+    nodes = reading.whole.nodes
+    mixes = any(is_product(node) or (node.op in ACROSS_POSITIONS and node.streams) for node in nodes)
+    is_model = reading.convention.tokens and mixes and any(map(is_weighted, nodes))
     return bool(reading.kind or reading.attentions or is_model)
 
 
@@ -35,13 +43,21 @@ def observations(borrowed: Borrowed, reading: Reading, hints: Hints) -> Iterator
     yield from parameters.unused(borrowed, reading)
     yield from parameters.table_left_behind(borrowed, whole) if reading.encodings else ()
     yield from behaviour.dropout_in_eval(whole)
-    yield from behaviour.state_kept(borrowed, convention, convention.case(1), convention.case(2))
+    yield from behaviour.state_kept(borrowed, convention, *(_padded(convention, seed) for seed in (1, 2)))
     yield from behaviour.input_changed(borrowed, convention, convention.case(1))
     yield from dropout_faults(borrowed, reading.body(), reading.trace)
     if reading.kind == "positional" and reading.encodings["x"].positions.learned:
         yield LEARNED.seen()
     if reading.error > EXACT:
         yield FLOAT32.seen(f"{reading.error:.0e}")
+
+
+def _padded(convention: Convention, seed: int) -> Case:
+    """Under padding that differs with the seed, since a mask may be what is kept."""
+    case = convention.case(seed)
+    streams = {SITES[each.site][1] for each in convention.channels.values() if each.padding}
+    lengths = {stream: case.sizes.of(stream) for stream in streams}
+    return case.with_masks({s: (torch.arange(n) >= max(n - seed, 1)).expand(len(case.x), -1) for s, n in lengths.items()})
 
 
 def _head_counts(borrowed: Borrowed, reading: Reading, hint: int | None) -> Iterator[Finding]:

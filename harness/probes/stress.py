@@ -45,10 +45,13 @@ def stress(borrowed: Borrowed, reading: Reading, masks: Masks, any_length: bool,
     if any(each.severity == "fault" and not each.cause.local for each in faults) or convention.is_size_bound:
         return Stressed(reading, (), sizes.length, layers.causal, ("other modes and sizes",))
     any_batch = convention.layout != UNBATCHED and runs_at(borrowed, convention, replace(sizes, batch=sizes.batch + 1))
-    heads = max((part.inside.features.heads for part in reading.attentions if part.inside), default=1)
-    conditions = [*modes(sizes), *odd_sizes(sizes, heads, any_batch, any_length)]
+    features = next((part.inside.features for part in reading.attentions if part.inside), None)
+    heads, head_width = (features.heads, features.layout.q.columns.index.shape[2]) if features else (1, 1)
+    conditions = [*modes(sizes), *odd_sizes(sizes, heads, head_width, any_batch, any_length)]
     small = sum(each.numel() for each in borrowed.parameters) < SMALL
-    reading, long, findings = _on_long_input(borrowed, reading, masks, any_length, any_batch, small)
+    reading, long, when_long = _on_long_input(borrowed, reading, masks, any_length, any_batch, small)
+    conditions = [each for each in conditions if each.sizes.length <= long.sizes.length]
+    findings: list[Finding] = []
     sides = [
         Condition(f"With padding {where}", sizes, sides=(side,))
         for side, where in (("left", "on the left"), ("inner", "in the middle"))
@@ -58,6 +61,7 @@ def stress(borrowed: Borrowed, reading: Reading, masks: Masks, any_length: bool,
     for outcome in (each for each in outcomes if not each.is_random and not findings):
         call = reading.body(convention)
         findings += explain(borrowed, reading, call, outcome, read_again(borrowed, reading, call, outcome))
+    findings = findings or when_long  # the long call is also one of a single row, under no_grad
     for encoding in reading.encodings.values() if not findings else ():
         findings += _stress_positions(borrowed, encoding, conditions, long)
     causal = layers.causal or (not reading.is_whole and _looks_causal(borrowed, reading, masks))

@@ -170,8 +170,8 @@ def _has_surroundings(whole: Trace, exit: Node, has_front: bool) -> bool:
 
 
 def _with_front(borrowed: Borrowed, reading: Reading, stream: str, front: Front) -> Reading:
-    """Positions are due in the words unless an attention has its own, or may have."""
-    plain = all(part.form and "positions" not in part.found.facts for part in reading.attentions)
+    """Positions are due in the words unless an attention has its own, or something unknown may have."""
+    plain = all(part.found.is_whole and "positions" not in part.found.facts for part in reading.parts)
     plain &= not (reading.wiring and reading.wiring.graph.cuts.strays)
     shaped = stream in reading.convention.shapes
     due = plain and (is_cut_into_patches(front) if shaped else stream in reading.convention.tokens)

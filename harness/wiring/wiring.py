@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from ..core.causes import NOTHING_KNOWN, UNEXPLAINED, UNREADABLE, Cause, Finding
 from ..core.role import Role
 from ..parts.cuts import Cuts
+from ..parts.feedforward.activation import NO_ACTIVATION
 from ..parts.part import Deviation, Part, Sort
 from . import causes
 from .blocks import Walk, spelt
@@ -56,7 +57,7 @@ class Wiring:
 
     def _is_doubtful(self, part: Part) -> bool:
         """Where the layout is unknown, what looks like a faulty norm or activation may be meant as something else."""
-        unexplained = any(each.cause is UNEXPLAINED for each in part.found.faults)
+        unexplained = any(each.cause in (UNEXPLAINED, NO_ACTIVATION) for each in part.found.faults)
         bare_norm = part.sort is Sort.NORM and not part.slots
         return bool(self.unreadable and part.found.faults) and (unexplained or bare_norm)
 

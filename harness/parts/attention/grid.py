@@ -13,7 +13,7 @@ from ..part import Unknown
 from .cut import Site
 
 REDUCTIONS = {"max", "amax", "logsumexp", "sum"}
-NORMALISERS = {"log_softmax", "exp", "sigmoid"} | REDUCTIONS
+NORMALISERS = {"log_softmax", "exp", "exp2", "sigmoid"} | REDUCTIONS
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...core.causes import Cause, design
+from ...core.compare import difference
 from ...core.formula import Norm, Step, Weights, project, within
 from ...tracing.graph import Node, between, piece
 from ...tracing.origins import Origins, origins_of
@@ -99,7 +100,7 @@ def measure_merge(flow: Flow, cut: AttentionCut) -> Merging | Found:
             form, more = inner_norm(norm, "the attention")
             skipped[norm.end], found = norm.source, found + more + Found(steps=(MergedNorm(form or Norm()),))
     origins = origins_of(piece(gathers, [end], skipped).flat, sum(each.size for each in gathers))
-    if origins and not origins.mixes:
+    if origins and not origins.mixes and difference(origins.factor[:, 0], origins.factor[:1, 0].expand(end.size)) < 1e-9:
         return Merging(origins[cut.last.rows], gates, found, nodes)
     if sum(each.size for each in gathers) == end.size and any(node.op == "mean" for node in nodes[:2]):
         return fault(MERGE, "by averaging them", nodes, OBSERVED)

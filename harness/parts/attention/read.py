@@ -115,6 +115,7 @@ def _read_factors(part: Part, features: Features, weighing: Weighing, hiding: Hi
     gain, after = gain * features.gain, between(weighing.logits.nodes, [cut.last.source])
     if factor is None:
         return found
+    factor *= math.log(2) if any(node.op == "exp2" for node in weighing.normalising.nodes) else 1
     scale, confirmed = factor * features.scale, "Confirmed: that factor reproduces this step."
     if math.isclose(scale, 1) and math.isclose(gain, head**-0.5, rel_tol=1e-6) and head > 1:
         return found + Found([Deviation(SCALE_LATE, "", {"scale": 1.0, "gain": gain}, after, confirmed)])

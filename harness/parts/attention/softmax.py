@@ -1,5 +1,6 @@
 """How logits become weights: a softmax over the keys, in which a sink may take a share."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -115,7 +116,8 @@ def read_softmax(cut: AttentionCut, weighing: Weighing, hiding: Hiding, extra_ke
     def error(expected: Tensor) -> float:
         return difference(expected[counted].nan_to_num(0, 0, 0), shares[counted].nan_to_num(0, 0, 0))
 
-    plain = softmax(masked)
+    in_base_two = any(node.op == "exp2" for node in nodes)
+    plain = softmax(masked * math.log(2) if in_base_two else masked)
     kept = (shares * counted).sum(-1) / (plain * counted).sum(-1)
     if error(plain * (factor := float(kept[rows][0]))) < 1e-7:
         return Found(error=error(plain * factor)) + _overflow(weighing, logits), factor

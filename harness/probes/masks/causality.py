@@ -1,5 +1,6 @@
 """Which attentions may be causal, and which must be."""
 
+import contextlib
 from collections.abc import Iterator
 
 import torch
@@ -11,7 +12,7 @@ from ...parts.attention.read import site_of
 from ...parts.part import Deviation, Part
 from ...parts.projection import is_weighted
 from ...tracing.borrow import Borrowed
-from ...tracing.ops import leaves
+from ...tracing.ops import REFUSALS, leaves
 from ...wiring.reading import Reading
 from ..dropout import training
 from ..leaks import sees_the_future
@@ -60,7 +61,8 @@ def causality(borrowed: Borrowed, reading: Reading, masks: Masks) -> Iterator[Fi
     case = masks.convention.case()
     if not open_parts and (reading.faults or not sees_the_future(borrowed, masks.convention, case)):
         return
-    with training(borrowed):
+    causal_in_training = False
+    with contextlib.suppress(*REFUSALS), training(borrowed):
         causal_in_training = not sees_the_future(borrowed, masks.convention, case, fresh=False)
     if causal_in_training and not reading.faults:
         yield NOT_CAUSAL.seen("The causal mask is applied in training mode only")

@@ -36,6 +36,12 @@ class Probe:
         return [answer for answer in self.answers if answer.reaction in reactions]
 
     @property
+    def is_bent_padding(self) -> bool:
+        """[batch, key] fits no other meaning, so what runs in that shape and has an effect is a padding mask."""
+        own = [each for each in self.answers if each.site == self.channel.site]
+        return self.channel.axes == "b k" and any(each.leaks or each.reaction is Reaction.ON_QUERIES for each in own)
+
+    @property
     def rank(self) -> int:
         obeying = self.having(Reaction.OBEYS, Reaction.DROPS_CAUSAL)
         reached = obeying + self.having(Reaction.DEVIATES, Reaction.ON_QUERIES)
@@ -63,6 +69,8 @@ class Prober:
         probes: list[Probe] = []
         self.refused = []
         for channel in self._channels(convention, name):
+            if channel.axes != "b k" and any(each.is_bent_padding for each in probes):
+                break
             case, refused = self.masked(sizes, channel, sides), set()
             for code in CODES[:1] if channel.axes == "b" else CODES:
                 if (is_bool := code in (BLOCKED, ATTEND)) in refused:

@@ -17,7 +17,7 @@ from ...wiring.reading import Reading
 from ..behaviour import fill_thrown_away
 from ..crashes import refuses_every_mask
 from . import causes
-from .encodings import FOR_CROSS, HEARD, IDLE, NOT_UNDERSTOOD, OBEYED, Probe, Prober
+from .encodings import ANY_SIDE, FOR_CROSS, HEARD, IDLE, NOT_UNDERSTOOD, OBEYED, Probe, Prober
 from .listener import Answer, Reaction
 
 MASK_NAME = re.compile(r"mask(?!ed)|valid_len", re.I)
@@ -227,8 +227,12 @@ class _Search:
         neutral = {name: replace(each, padding=False) for name, each in self.convention.channels.items()}
         convention = replace(self.convention, pad_ids={stream: pad_id}).given(neutral)
         channel = Channel(site, "b k", f"id {pad_id}", padding=True)
-        case = self.prober.masked(convention.sizes, channel)
-        probe = self.prober.listen(convention, case, channel.hidden(case), channel)
+        for sides in ANY_SIDE, ("right",):  # a model that counts its words takes padding at the end only
+            case = self.prober.masked(convention.sizes, channel, sides)
+            probe = self.prober.listen(convention, case, channel.hidden(case), channel)
+            if not (probe and probe.having(Reaction.UNKNOWN)):
+                self.sides = self.sides if sides is ANY_SIDE else sides
+                break
         if not probe or len(probe.having(Reaction.IGNORES)) == len(probe.answers):
             return False
         self.padded |= self._judge("the pad id", probe)
@@ -240,6 +244,6 @@ class _Search:
         keyed = {SITES[site][1] for site in self.padded}
         for site in self.sites:
             hidden_anyway = site == "self" and (site in self.ordered or "cross" in self.sites)
-            if site not in self.padded and not hidden_anyway and (SITES[site][1] in keyed or is_padded):
+            if site not in self.padded and not hidden_anyway and (SITES[site][1] in keyed or (is_padded and SITES[site][1] in self.convention.tokens)):
                 evidence = "Observed: no argument and no id keeps it from attending to padded keys."
                 self._say(causes.UNMASKED, self._at([site]), WORDS[site], evidence)
