@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..core.case import Case
 from .cache import Protocol, spans
-from .listening import Listener
+from .listening import Attended, Listener
 from .passes import Passes, prefix, same
 
 
@@ -18,8 +18,7 @@ class Fed:
     outputs: list[Tensor]  # per chunk
     expected: list[Tensor]
     cache: Any
-    queries: int  # the fewest that an attention had in the last step; 0 if no attention was recognised
-    keys: int  # the most
+    heard: list[Attended]  # in the last step
 
     @property
     def right(self) -> int:
@@ -60,6 +59,4 @@ def fed(
         padded = case.padding["x"][:, stop - count : stop, None] if "x" in case.padding else torch.tensor(False)
         outputs.append(output[:, -count:].masked_fill(padded, 0))
         wanted.append(full[:, -count:].masked_fill(padded, 0))
-    queries = min((len(each.queries) for each in listener.heard), default=0)
-    keys = max((len(each.keys) for each in listener.heard), default=0)
-    return Fed(outputs, wanted, results[-1][1][protocol.pick], queries, keys)
+    return Fed(outputs, wanted, results[-1][1][protocol.pick], listener.heard)

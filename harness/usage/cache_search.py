@@ -10,6 +10,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import torch
+
 from ..calling.convention import NONE, SEQUENCE_FIRST, Convention, Filler, Source
 from ..core.case import Case
 from ..core.clause import NotRun
@@ -207,12 +209,20 @@ def _variants(passes: Passes, base: Protocol, case: Case, length: int) -> Iterat
 def _remembers(passes: Passes, protocol: Protocol, case: Case, chunks: tuple[int, ...], run: Fed) -> bool:
     """Whether the last step used the cache at all. An argument that is ignored would pass or fail for nothing."""
     if protocol.whole:
-        return run.queries == chunks[-1]
-    if run.keys > chunks[-1] and "memory" not in case.inputs:
+        return any(len(each.queries) == chunks[-1] for each in run.heard)
+    if "memory" not in case.inputs and any(len(each.keys) > chunks[-1] for each in run.heard):
+        return True
+    if protocol.holder and _holds_values(run):  # it is a cache, whether or not it is read
         return True
     other = passes.case(case.sizes.length, seed=1).x
     other[:, -chunks[-1] :] = case.x[:, -chunks[-1] :]
     return not same(fed(passes, protocol, case.with_inputs(x=other), chunks, run.outputs).outputs[-1], run.outputs[-1])
+
+
+def _holds_values(run: Fed) -> bool:
+    kept = [each for each in leaves([run.cache, getattr(run.cache, "__dict__", ())]) if each.is_floating_point()]
+    newest = [each.values[-1] for each in run.heard if each.values is not None]
+    return any(torch.isin(values, tensor).all() for values in newest for tensor in kept)
 
 
 def _doubt(passes: Passes, protocol: Protocol, cache: Any) -> str:

@@ -1,5 +1,6 @@
 """However a sequence is cut into calls, a cache must give the result of one full pass."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -42,6 +43,8 @@ def _token_by_token(passes: Passes, found: Found) -> Trial:
     trial = _judged(passes, found, passes.case(sum(found.chunks)), found.chunks, found.run)
     if not trial.fault and found.chunks == PROBE:
         trial = _trial(passes, found, passes.case(len(SINGLY)), SINGLY)
+        if (case := passes.case(sum(PROBE))).pairs:  # if it is causal without a mask too, so must its cache be
+            trial = _and_if_it_runs(trial, passes, found, case.unmasked(), PROBE)
     elif not trial.fault:
         trial = _step(passes, found)
     return replace(trial, phrase=f"cache: {found.protocol}", passed=found.protocol.arguments)
@@ -96,6 +99,7 @@ def _long(passes: Passes, found: Found) -> Trial:
     trial = _trial(passes, found, case, (length - 2, 1, 1))
     if 0 < window <= length - 4 and not trial.fault:
         trial = _trial(passes, found, prefix(case, window + 4), (window - 1, 1, 1, 1, 1, 1))
+        trial = _and_if_it_runs(trial, passes, found, prefix(case, window + 4), (window - 1, 3, 2))
     return replace(trial, phrase=f"cache tried up to {length} positions")
 
 
@@ -128,6 +132,12 @@ def _second_prompt(passes: Passes, found: Found) -> Trial:
 def _trial(passes: Passes, found: Found, case: Case, chunks: Sequence[int]) -> Trial:
     run = fed(passes, found.protocol, case, chunks, expected_of(passes, case, chunks))
     return _judged(passes, found, case, chunks, run)
+
+
+def _and_if_it_runs(trial: Trial, passes: Passes, found: Found, case: Case, chunks: Sequence[int]) -> Trial:
+    with contextlib.suppress(*REFUSALS):
+        return trial if trial.fault else _trial(passes, found, case, chunks)
+    return trial
 
 
 def _judged(passes: Passes, found: Found, case: Case, chunks: Sequence[int], run: Fed) -> Trial:

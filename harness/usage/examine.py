@@ -20,7 +20,7 @@ from . import cache_trials, loop_trials, names, sampling
 from .beams import beams
 from .cache_search import find_cache, has_cache
 from .generation import COUNT, Generation, tokens
-from .greedy import greedy
+from .greedy import greedy, greedy_without_cache
 from .loop import Layout, Option
 from .loop_causes import RUNAWAY
 from .loop_reading import Runaway, find_generation
@@ -41,6 +41,7 @@ class Log:
     offers: set[Need] = field(default_factory=set)
     trials: list[tuple[Rule, Trial]] = field(default_factory=list)
     untried: dict[Rule, str] = field(default_factory=dict)
+    defaults: list[str] = field(default_factory=list)  # arguments of loops that were left alone
     lacking: dict[Rule, str] = field(default_factory=dict)
     samples: dict[str, Callable[[], Tensor]] = field(default_factory=dict)
 
@@ -81,7 +82,7 @@ def examine_usage(borrowed: Borrowed, convention: Convention, hints: Hints) -> t
     evidence = Evidence(
         findings=tuple(trial.fault for trial in trials if trial.fault),
         phrases=tuple(dict.fromkeys(trial.phrase for trial in trials if trial.phrase)),
-        not_exercised=tuple(f"{rule.value} ({reason})" for rule, reason in log.untried.items()),
+        not_exercised=(*(f"{rule.value} ({reason})" for rule, reason in log.untried.items()), *log.defaults),
         exercised=tuple(dict.fromkeys(name for trial in trials for name in trial.passed)),
     )
     return Usage(frozenset(log.offers), worst, log.lacking | log.untried, log.samples), evidence
@@ -127,6 +128,10 @@ def _examine_loop(passes: Passes, name: str, function: Callable[..., Any], log: 
     if not generation:
         return
     is_greedy = log.run(Rule.GREEDY, greedy, generation)
+    if unknown := generation.loop.unknown:
+        log.defaults.append(f"{', '.join(f'`{each}`' for each in unknown)} of {name}()")
+    if is_greedy and Option.CACHE in generation.loop.options:
+        log.run(Rule.GREEDY, greedy_without_cache, generation)
     if is_greedy:
         log.samples[name] = partial(_greedy_tokens, generation)
         for rule, trial in {**loop_trials.TRIALS, Rule.BEAMS: beams}.items():

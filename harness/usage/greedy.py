@@ -15,7 +15,7 @@ from .cache_causes import blame as blame_step
 from .cache_trials import step_of
 from .generation import COUNT, PROMPT, Generation, first, tokens
 from .listening import Attended, Listener
-from .loop import Rows
+from .loop import Option, Rows
 from .script import Scripted
 
 
@@ -38,6 +38,12 @@ def greedy(generation: Generation) -> Trial:
     returns = "with" if loop.echoes else "without"
     trial = tokens(rows, expected, fault, f"{loop.name}() takes {loop.layout.value}, and returns {returns} the prompt")
     return replace(trial, passed=(*loop.fixed, *(loop.options[option] for option in loop.given)))
+
+
+def greedy_without_cache(generation: Generation) -> Trial:
+    loop = generation.loop
+    uncached = replace(loop, fixed={**loop.fixed, generation.needs(Option.CACHE): False})
+    return greedy(replace(generation, loop=uncached, opening=[]))
 
 
 def _why_not_greedy(generation: Generation, case: Case, rows: Rows, expected: Rows) -> Finding:

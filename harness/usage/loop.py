@@ -32,6 +32,7 @@ class Option(Enum):
     START = r"(^|_)(bos|sos|start)(_(token|symbol|id|idx|index)|$)"
     PAD = r"^pad(ding)?(_(token|id|idx|index|value)|$)"
     BATCH = r"^batch_size$"
+    CACHE = r"^(use_|with_|enable_)?(kv_?)?cache$|^use_(kv|past)"
     LIMIT = r"^max_?(?!batch|time)|new|steps|^(n|num)_(tokens|gen|words|chars)|^n$|len(gth)?$"
 
 
@@ -59,6 +60,7 @@ class Loop:
     masks: Mapping[str, Channel]
     listed: frozenset[str] = frozenset()  # the arguments that take a list of ids in place of one
     required: frozenset[str] = frozenset()
+    unknown: tuple[str, ...] = ()  # the arguments that keep their defaults
     target: str | None = None  # the argument that takes the decoder's first token, beside a source
     layout: Layout = Layout.BATCH
     sets_up: bool = False  # whether the caller must set up the cache

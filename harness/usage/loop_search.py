@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -90,33 +90,54 @@ def readings(passes: Passes, name: str, function: Callable[..., Any], vocabulary
 
 
 def _by_names(passes: Passes, name: str, function: Callable[..., Any], vocabulary: Vocabulary) -> Loop:
-    module = passes.borrowed.module
-    parameters = names.named_parameters(function)
+    module, parameters = passes.borrowed.module, names.named_parameters(function)
     if not parameters:
         raise NotRun("it takes no prompt")
-    prompt, *others = parameters
-    options: dict[Option, str] = {}
-    for each in sorted(others, key=lambda each: "new" not in each):
-        option = next((option for option in Option if re.search(option.value, each)), None)
-        is_number = option not in (Option.SAMPLE, Option.GREEDY)
-        if option and not (is_number and names.is_flag(parameters[each])) and "mask" not in each:
-            options.setdefault(option, each)
-    required = frozenset(each for each in others if parameters[each].default is inspect.Parameter.empty)
+    prompt = next(iter(parameters))
+    del parameters[prompt]
+    options = _options(parameters)
+    required = frozenset(each for each, parameter in parameters.items() if parameter.default is parameter.empty)
     fixed = {each: _filler(parameters[each]) for each in required}
-    settings = vars(getattr(module, "generation_config", None) or object)
-    is_open = "**" in str(inspect.signature(function)) and "generation_config" in parameters
-    if is_open:
+    mask_names = [each for each in parameters if "mask" in each]
+    if "generation_config" in parameters:  # it takes that object's fields as keywords
+        settings = getattr(getattr(module, "generation_config", None), "__dict__", {})
         options = {option: each for option, each in USUAL.items() if each in settings} | options
-        fixed |= {each: None for each in settings if STEERING(each)}
+        fixed |= dict.fromkeys(filter(STEERING, settings))
+        mask_names.append("attention_mask")
     for option, value in _neutral(passes, vocabulary).items():
-        default = getattr(parameters.get(options.get(option, "")), "default", inspect.Parameter.empty)
-        is_kept = default is None and option is not Option.PAD or option in (Option.START, Option.END, Option.CONTEXT)
-        if option in options and (default is inspect.Parameter.empty or not is_kept):
+        if option in options and not _keeps_default(option, parameters.get(options[option])):
             fixed[options[option]] = value
-    masks = _masks(passes, [each for each in others if "mask" in each] + ["attention_mask"] * is_open)
-    target = next((each for each in required if passes.whole.streams.get(each) == "x"), None)
-    listed = frozenset(each for each in [options.get(Option.END)] if each in parameters and is_list(parameters[each]))
-    return Loop(name, module, function, prompt, options, fixed, masks, listed, required, target)
+    masks = _masks(passes, mask_names)
+    return Loop(
+        name,
+        module,
+        function,
+        prompt,
+        options,
+        fixed,
+        masks,
+        listed=frozenset(each for each, p in parameters.items() if each == options.get(Option.END) and is_list(p)),
+        required=required,
+        unknown=tuple(each for each in parameters if each not in {*options.values(), *masks, *fixed}),
+        target=next((each for each in required if passes.whole.streams.get(each) == "x"), None),
+    )
+
+
+def _options(parameters: Mapping[str, inspect.Parameter]) -> dict[Option, str]:
+    options: dict[Option, str] = {}
+    for name in sorted(parameters, key=lambda name: "new" not in name):
+        option = next((option for option in Option if re.search(option.value, name)), None)
+        fits = option in (Option.SAMPLE, Option.GREEDY) or (option is Option.CACHE) == names.is_flag(parameters[name])
+        if option and fits and "mask" not in name:
+            options.setdefault(option, name)
+    return options
+
+
+def _keeps_default(option: Option, parameter: inspect.Parameter | None) -> bool:
+    """None switches a filter off, and a loop knows its own tokens and context best."""
+    if parameter is None or parameter.default is parameter.empty or option in (Option.PAD, Option.CACHE):
+        return False
+    return parameter.default is None or option in (Option.START, Option.END, Option.CONTEXT)
 
 
 def _neutral(passes: Passes, vocabulary: Vocabulary) -> dict[Option, Any]:
@@ -127,6 +148,7 @@ def _neutral(passes: Passes, vocabulary: Vocabulary) -> dict[Option, Any]:
         Option.TOP_P: 1.0,
         Option.PENALTY: 1.0,
         Option.BEAMS: 1,
+        Option.CACHE: True,
         Option.CONTEXT: passes.context or 64,
         Option.START: vocabulary.start,
         Option.END: vocabulary.end,

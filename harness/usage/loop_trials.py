@@ -52,7 +52,8 @@ def end(generation: Generation) -> Trial:
     raw = first(scripted.run(case, options={Option.END: token}))
     rows = [[each for each in row if each in generation.script.words] for row in raw]
     if rows == expected:
-        return tokens(rows, expected) if not told else _end_in_prompt(generation, token)
+        trial = _end_at_once(generation, token)
+        return _end_in_prompt(generation, token) if told and not trial.fault else trial
     evidence = f"with end token {token} it gives {raw}, where the words before each row's end are {expected}."
     if any(len(row) < len(wanted) for row, wanted in zip(rows, expected, strict=True)):
         return tokens(rows, expected, generation.fault(causes.STOPS_EARLY, evidence))
@@ -62,6 +63,15 @@ def end(generation: Generation) -> Trial:
     if not told:
         raise NotOffered(f"it does not stop at {token}, which may not be meant as its end token")
     return tokens(rows, expected, generation.fault(causes.END_IGNORED, evidence))
+
+
+def _end_at_once(generation: Generation, token: int) -> Trial:
+    """The first token often comes from a pass of its own, outside the loop that tests for the end."""
+    case, ends = generation.case(), tuple({row[0] for row in generation.opening})
+    raw = generation.with_script(ends=ends, end=token).run(case, 3, {Option.END: token})
+    rows = [[each for each in row if each in generation.script.words] for row in raw]
+    evidence = f"where the first new token is the end token {token}, it gives {raw[0]}."
+    return tokens(rows, [[] for _ in rows], generation.fault(causes.END_IGNORED, evidence) if any(rows) else None)
 
 
 def _end_in_prompt(generation: Generation, token: int) -> Trial:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ..calling.hints import Hints, likely_widths
 from ..tracing.borrow import Borrowed
 from ..tracing.ops import REFUSALS, Widen, invoke_users_code, leaves
+from ..tracing.state import exchange
 from . import names
 from .cache import Form, empty_cache, resets, set_up_cache
 from .cache_search import position_choices
@@ -42,7 +43,7 @@ class FullPass:
         name, x = next((name, value) for name, value in given.items() if isinstance(value, Tensor))
         batch, length = x.shape[:2]
         if self.positions or resets(module) or names.methods(module, names.SET_UP):
-            self.borrowed.reset()
+            self._forget()
             empty_cache(module)
             set_up_cache(module, batch, length)
 
@@ -54,6 +55,13 @@ class FullPass:
         if not self.singly:
             return call(0, length)
         return torch.stack([_output(call(start, start + 1)).reshape(batch, -1) for start in range(length)], 1)
+
+    def _forget(self) -> None:
+        """A cache that an earlier pass wrote into is part of that pass's graph, so a detached copy takes its place."""
+        attributes = self.borrowed.attributes
+        attributes.restore()
+        written = [each for each in attributes.originals if each.grad_fn]
+        exchange(attributes.containers, {id(each): each.detach().clone() for each in written})
 
 
 def prepared(borrowed: Borrowed, hints: Hints) -> Hints:

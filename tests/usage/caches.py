@@ -136,6 +136,16 @@ class IgnoresIt(Body):
         return self.run(ids)[0]
 
 
+class CausalUnlessMasked(Attention):
+    def forward(self, x, attn_mask=None, past=None):
+        start = past[0].size(2) if past else 0
+        q, k, v = self.project(x, torch.arange(start, start + x.size(1)))
+        used, kept = self.join(k, v, past)
+        is_causal = attn_mask is None and (not past or self.fault == "top left")
+        heads = nn.functional.scaled_dot_product_attention(q, *used, attn_mask, is_causal=is_causal)
+        return self.out(heads.transpose(1, 2).flatten(2)), kept
+
+
 class Translator(nn.Module):
     """Its cache holds the source's keys too."""
 

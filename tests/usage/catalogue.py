@@ -21,7 +21,8 @@ def convention_of(module, hints, words=WORDS):
     parameters = signature_of(function)
     first, *others = parameters
     if first == "x":
-        return Convention(function, parameters, {first: "x"}, {"x": WIDTH})
+        masks = {name: Channel("self", "q k", ATTEND, pairs=True) for name in others if name == "attn_mask"}
+        return Convention(function, parameters, {first: "x"} | masks, {"x": WIDTH})
     if first == "src":
         streams, widths = {"src": "memory", "tgt": "x"}, {"x": words, "memory": words}
         return Convention(function, parameters, streams, widths, ("x", "memory"), pad_ids={"memory": 0})
@@ -53,6 +54,7 @@ SOUND = {
     "learned positions": Entry(partial(Tuples, scheme="learned"), "cache tried up to 40 positions"),
     "alibi": Entry(partial(Tuples, scheme="alibi"), "cache: past_key_values"),
     "an attention": Entry(Attention, "cache: past"),
+    "a mask from the caller": Entry(caches.CausalUnlessMasked, "cache: past"),
     "a layer": Entry(Layer, "cache: layer_past"),
     "own object": Entry(caches.OwnObject, "cache: cache"),
     "a dictionary": Entry(caches.InDict, "cache: kv_cache"),
@@ -93,6 +95,9 @@ SEEDED = [
     (Tuples, "values scaled", "cache.entries-altered"),
     (partial(Tuples, scheme="none"), "appends twice", "cache.entries-repeated"),
     (partial(Tuples, scheme="none"), "keeps the new only", "cache.entries-dropped"),
+    (Tuples, "never read", "cache.entries-dropped"),
+    (caches.CausalUnlessMasked, "top left", "cache.causal-mask-top-left"),
+    (loops.Sampler, "first token untested", "generation.end-token-ignored"),
     (Tuples, "new first", "cache.out-of-order"),
     (Tuples, "keys reversed", "cache.out-of-order"),
     (Tuples, "top left", "cache.causal-mask-top-left"),
@@ -147,6 +152,7 @@ SEEDED = [
 FAULTS = {
     **{f"{number}: {fault}": Entry(partial(build, fault), id) for number, (build, fault, id) in enumerate(SEEDED)},
     **{name: Entry(partial(losses.Labelled, formula), id) for name, (formula, id) in losses.FAULTS.items()},
+    "wrong without its cache": Entry(partial(Tuples, "no past"), "generation.forgets-the-context", loops.either_way),
     "ids against themselves": Entry(partial(losses.IdsAlone, losses.aligned), "loss.shift"),
     "input and labels both shifted": Entry(partial(losses.ShiftsItsInput, losses.shifted), "loss.shift"),
 }

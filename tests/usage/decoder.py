@@ -40,7 +40,7 @@ class Attention(nn.Module):
             "appends twice": (torch.cat([keys, k], 2), torch.cat([values, v], 2)),
             "values scaled": (keys, values / 2),
         }
-        return (keys, values), kept.get(self.fault, (keys, values))
+        return (k, v) if self.fault == "never read" else (keys, values), kept.get(self.fault, (keys, values))
 
     def attend(self, q, k, v, real=None, start=None):
         new, total = q.size(2), k.size(2)

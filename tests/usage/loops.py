@@ -26,7 +26,7 @@ class Sampler(Tuples):
         fault, past, new = self.fault, None, ids
         mask = torch.ones_like(ids) if attention_mask is None else attention_mask
         finished = (ids == eos_token_id).any(1) if fault == "end in prompt" and eos_token_id else ids[:, 0] < 0
-        for _ in range(10**9 if fault == "no limit" else max_new_tokens + (fault == "one too many")):
+        for step in range(10**9 if fault == "no limit" else max_new_tokens + (fault == "one too many")):
             positions = (torch.ones_like(mask) if fault == "padding counts" else mask).cumsum(1) - 1
             positions = positions[:, : new.size(1)] if fault == "loop restarts" else positions[:, -new.size(1) :]
             real = None if fault == "mask not passed" else mask[:, -1:] if fault == "no past" and past else mask
@@ -39,7 +39,8 @@ class Sampler(Tuples):
             if fault != "rows run on":
                 new = new.masked_fill(finished[:, None], pad_token_id)
             ids, mask = torch.cat([ids, new], 1), F.pad(mask, (0, 1), value=1)
-            if eos_token_id is not None and fault != "end ignored":
+            is_tested = fault != "end ignored" and (step or fault != "first token untested")
+            if eos_token_id is not None and is_tested:
                 finished = (finished & (fault != "rows resume")) | (new[:, 0] == eos_token_id)
             if finished.any() if fault == "any row ends all" else finished.all():
                 break
@@ -117,6 +118,16 @@ def one_dimensional(model, prompt, max_new_tokens, temperature=0.01):
         shares = (model(prompt[None])[0, -1] / max(temperature, 1e-5)).softmax(-1)
         prompt = torch.cat([prompt, (shares / torch.empty_like(shares).exponential_()).argmax(-1, keepdim=True)])
     return prompt, {"tokens": max_new_tokens}
+
+
+def either_way(model, ids, max_new_tokens, use_cache=False, min_p=None):
+    past = None
+    for _ in range(max_new_tokens):
+        new = ids[:, -1:] if past else ids
+        logits, past = model(new, past_key_values=past if use_cache else None, use_cache=True)
+        past = past if use_cache or model.fault == "no past" else None
+        ids = torch.cat([ids, logits[:, -1:].argmax(-1)], 1)
+    return ids
 
 
 def with_context(model, idx, max_new_tokens, context_size):

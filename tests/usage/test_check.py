@@ -56,6 +56,13 @@ def test_a_module_that_needs_more_than_its_input_gets_a_full_pass(build):
             torch.testing.assert_close(call(module, ids), plain(ids))
 
 
+@pytest.mark.parametrize("build", [caches.InputPos, caches.StartPos, caches.OneAtATime, caches.AlwaysOn])
+def test_a_cache_that_every_pass_writes_to_is_no_fault(build):
+    report = check(build())
+    assert not faults(report)
+    assert any(phrase.startswith("cache: ") for phrase in report.reading)
+
+
 def test_any_other_module_keeps_its_hints():
     for module in (Tuples(), caches.Flag(), caches.CallerCounts(), losses.Labelled()):
         with borrow(module) as borrowed:

@@ -91,6 +91,11 @@ def test_the_arguments_that_were_passed_are_listed():
     assert set(examined(Tuples())[1].exercised) == {"past_key_values", "use_cache"}
 
 
+def test_an_argument_of_a_loop_that_is_not_known_is_listed():
+    _, evidence = examined(Tuples(), generate=loops.either_way)
+    assert not evidence.findings and evidence.not_exercised == ("`min_p` of either_way()",)
+
+
 def test_a_loop_whose_options_take_one_row_is_judged_on_one():
     def one_row(model, ids, max_new_tokens, top_k=None, eos_id=None):
         for _ in range(max_new_tokens):
