@@ -11,7 +11,7 @@ from ..reports.data import ACCEPTED, Data, Solution, failure, faults, listed, ow
 from . import pretrained
 from .errors import TargetError
 from .isolation import Stopped, isolated, stop_all
-from .loading.folders import SUFFIXES, Group, groups
+from .loading.folders import SUFFIXES, Group, groups, with_its_scripts
 
 JOB = f"{__package__}.worker:check"
 NO_MODEL = "It defines no nn.Module class, and no function that looks like a part of a Transformer."
@@ -58,7 +58,7 @@ def check_all(targets: Sequence[str], run: Run, jobs: int) -> Iterator[list[Data
 
 def check_target(target: str, run: Run) -> list[Data]:
     reports = _surveyed(target, run)
-    if run.models_only and all(report.get("optional") and report["verdict"] == "unchecked" for report in reports):
+    if run.models_only and all(map(_is_something_else, reports)):
         return []
     reports = reports or [listed(failure(target, NO_MODEL), target)]
     return [
@@ -87,7 +87,7 @@ def _groups(target: str, together: bool) -> Sequence[Group | None]:
         raise TargetError(f"{target} is neither a Python file nor a notebook.")
     source = target.removesuffix(":")
     is_file = os.path.isfile(source) or (source.endswith(SUFFIXES) and not re.search(r"\.(py|ipynb):", source))
-    return [Group((source,))] if is_file or re.fullmatch(r"\w+(\.\w+)*", source) else [None]
+    return [with_its_scripts(source)] if is_file or re.fullmatch(r"\w+(\.\w+)*", source) else [None]
 
 
 def _reports(target: str, group: Group | None, run: Run) -> list[Data]:
@@ -104,9 +104,14 @@ def _reports(target: str, group: Group | None, run: Run) -> list[Data]:
     return reports
 
 
+def _is_something_else(report: Data) -> bool:
+    unread = report["verdict"] == "unchecked" or any(finding["blocks"] for finding in report["findings"])
+    return bool(report.get("optional") and unread)
+
+
 def _skipping(reports: list[Data]) -> list[Data]:
     """What holds no attention and could not be read does not count, unless there is nothing else."""
-    idle = [bool(each.get("optional")) and each["verdict"] == "unchecked" and not each["part_of"] for each in reports]
+    idle = [_is_something_else(each) and not each["part_of"] for each in reports]
     others = any(
         not flag and not each["part_of"] and "outline" in each for each, flag in zip(reports, idle, strict=True)
     )

@@ -1,5 +1,6 @@
 """The half of `transformer-spec check` that runs beside the user's code."""
 
+import contextlib
 import importlib.util
 import os
 import sys
@@ -55,16 +56,19 @@ def _bare(group: Group, hints: Data, each_alone: bool) -> Iterator[Data]:
     """A report on everything that the files define. Only what that needs is run, and it is built small."""
     with opened() as project:
         found: list[Candidate] = []
-        programs = []
-        for source in (*group.files, *group.scripts):
+        programs, scripts = [], []
+        for source in group.files:
             yield {"doing": source}
             try:
                 programs.append(project.open(*_located(source)))
-                found += candidates(project, programs[-1], source) if source in group.files else []
+                found += candidates(project, programs[-1], source)
             except Exception as error:
-                yield from [failure(source, describe(error)) | {"target": source}] if source in group.files else []
+                yield failure(source, describe(error)) | {"target": source}
+        for source in group.scripts:
+            with contextlib.suppress(SyntaxError, ValueError):  # it is not what is being checked
+                scripts.append(project.open(Path(source).resolve()))
         outlines = {each.target: _outline(each) for each in found}
-        for message in Survey(project, programs, found, hints, each_alone).run():
+        for message in Survey(project, programs, scripts, found, hints, each_alone).run():
             yield message if "doing" in message else message | {"outline": outlines[message["target"]]}
 
 

@@ -90,7 +90,7 @@ def _footer(data: Data, width: int) -> Iterator[Text]:
     if data.get("built_as"):
         yield hanging("Built as:", [data["built_as"]], width, style="dim")
     if data.get("parts"):
-        yield hanging("Judged inside it:", [", ".join(data["parts"])], width, style="dim")
+        yield hanging("Its parts:", [", ".join(data["parts"])], width, style="dim")
     if data["reading"]:
         yield hanging("Read as:", _packed(data["reading"], width - len("  Read as: ")), width, style="dim")
     if failed := [outcome["id"] for outcome in with_status(data, "failed")]:

@@ -170,8 +170,8 @@ def test_a_scale_that_is_written_out_is_judged_at_its_own_width(write, inline):
     assert (report["verdict"], report["built_as"]) == ("conforms", "Attention(d_model=128, heads=2)")
 
 
-def test_a_fault_that_a_guess_may_have_caused_is_not_reported(write, inline):
-    source = ATTENTION.replace("heads):", "heads, bias, t):\n        self.t = t").replace("q.size(-1) ** 0.5", "self.t")
+def test_a_fault_that_a_guess_may_have_caused_is_not_reported(write, checked):
+    source = module("Net", "bias, t", "assert t == 4", "sample = 'deviating'")
     (report,) = reports(write("net.py", HEAD + source))
     assert report["verdict"] == "unchecked" and "depends on bias, t, which had to be guessed" in report["error"]
 
@@ -179,6 +179,46 @@ def test_a_fault_that_a_guess_may_have_caused_is_not_reported(write, inline):
 def test_a_fault_that_is_there_whatever_is_guessed_is_reported(write, inline):
     (report,) = reports(write("net.py", HEAD + UNSCALED.replace("heads):", "heads, t):")))
     assert report["verdict"] == "deviates"
+
+
+@pytest.mark.parametrize(
+    ("source", "verdict"),
+    [
+        (ATTENTION.replace("super().__init__()", "pass"), "deviates"),
+        (ATTENTION.replace("= heads,", "= haeds,"), "deviates"),
+        (ATTENTION.replace("= heads,", "= late,") + "def main():\n  global late\n  late = 2", "unchecked"),
+    ],
+    ids=["no super", "a typo", "set from afar"],
+)
+def test_a_constructor_is_blamed_only_for_what_no_arguments_avoid(write, checked, source, verdict):
+    whole, part = reports(write("net.py", HEAD + source + "\n" + module("Net", "", "self.a = Attention(8, 2)")))
+    assert (whole["verdict"], part["part_of"]) == (verdict, "Net")
+    assert [each["places"][0]["line"] for each in whole["findings"]] == [7] * (verdict == "deviates")
+
+
+def test_a_size_that_a_later_experiment_reuses_keeps_its_value(built_as, checked):
+    built_as("d_model, heads = 30, 5\n" + module("Net", "", "self.n = d_model, heads") + "d_model = 12")
+    assert checked[0][0].n == (30, 5)
+
+
+def test_a_global_from_data_gets_a_value_by_its_use(built_as):
+    source = "largest = max(absent)\n" + module("Net", "", "self.e = nn.Embedding(largest + 1, 8)")
+    assert built_as(source) == "Net(), with largest = 53"
+
+
+def test_settings_may_come_in_groups(built_as):
+    source = module("Net", "config", "config.body['num_layers'], config.patches.size, config.patches.get('grid')")
+    assert built_as(source) == "Net(config=SimpleNamespace(body=Settings(num_layers=2), patches=Settings(size=4)))"
+
+
+def test_a_script_beside_the_file_shows_what_a_name_does_not(built_as, write):
+    table = "import torch\ndef positions(d_model): return torch.zeros(d_model)\n"
+    write("train.py", f"from net import Net\n{table}Net(positions(512), 512)\nwhile True: pass")
+    assert built_as(module("Net", "table, d_model")) == "Net(table=positions(d_model=96), d_model=96)"
+
+
+def test_a_pad_id_is_given_where_its_default_does_not_work(built_as):
+    assert built_as(module("Net", "pad_idx=None", "pad_idx + 1")) == "Net(pad_idx=0)"
 
 
 def rows(write, source):

@@ -63,7 +63,7 @@ def test_flags_become_hints(checked):
 
 def test_a_file_stands_for_its_classes(checked):
     text = invoke("check", "net.py").stdout
-    assert "Judged inside it: Helper, Odd" in text
+    assert "Its parts: Helper, Odd" in text
     assert text.split("\n")[-5:] == [
         "2 modules (deviates: 1, conforms: 1)",
         "",

@@ -175,7 +175,7 @@ def test_a_folder_gives_each_model_once_with_its_parts(write, checked):
     write("repo/layers/attention.py", HEAD + ATTENTION)
     write("repo/layers/__init__.py", "from .attention import Attention")
     write(
-        "repo/model.py", f"{HEAD}from layers import Attention\n" + module("Model", "w, n", "self.a = Attention(w, n)")
+        "repo/model.py", f"{HEAD}from layers import Attention\n" + module("Model", "w, z", "self.a = Attention(w, 5)")
     )
     write("repo/train.py", "from model import Model\nmodel = Model(30, 5)\nwhile True: pass")
     write("repo/other/work.ipynb", notebook(HEAD, ATTENTION))
@@ -184,7 +184,7 @@ def test_a_folder_gives_each_model_once_with_its_parts(write, checked):
         write(ignored, HEAD + ATTENTION)
     write("repo/env/pyvenv.cfg", "")
     assert [(Path(each["target"]).as_posix(), each["built_as"], each["part_of"]) for each in reports("repo")] == [
-        ("repo/model.py:Model", "Model(w=30, n=5)", None),
+        ("repo/model.py:Model", "Model(w=30, z=5)", None),
         ("repo/layers/attention.py:Attention", None, "Model"),
         ("repo/other/broken.py", None, None),
         ("repo/other/work.ipynb:Attention", "Attention(d_model=96, heads=4)", None),

@@ -4,7 +4,6 @@ import ast
 import contextlib
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from inspect import Parameter
 from types import SimpleNamespace
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 from ..loading.guard import Refused, guarded, run_users_code
 from ..loading.program import SECONDS, Program
 from ..loading.signs import assigned, callee
+from ..meanings import meaning, stand_in
 from .calls import Call, call_of, is_module_class, opened
 from .code import Code
 from .sites import Site, steps
@@ -22,12 +22,14 @@ NAMED_SO = re.compile(r"config|conf(?![a-z])|cfg|args|h?params|hyper|settings|op
 
 def keys_read(code: Code, name: str) -> tuple[list[str], bool]:
     """What the code reads from a configuration of this name, and whether it does so by subscript."""
-    nodes = [node for node in code.nodes if isinstance(node, ast.Attribute | ast.Subscript)]
-    of_it = [node for node in nodes if (held := setting(node.value)) == name or _both_named_so(held, name)]
+    reads = [node for node in _reads(code) if (held := setting(node.value)) == name or _both_named_so(held, name)]
+    return list(dict.fromkeys(map(setting, reads))), any(isinstance(node, ast.Subscript) for node in reads)
+
+
+def _reads(code: Code) -> list[ast.Attribute | ast.Subscript]:
     called = {node.func for node in code.nodes if isinstance(node, ast.Call)}
-    reads = [node for node in of_it if isinstance(node.ctx, ast.Load) and setting(node)]
-    keys = [setting(node) for node in reads if node not in called]
-    return list(dict.fromkeys(keys)), any(isinstance(node, ast.Subscript) for node in reads)
+    nodes = [node for node in code.nodes if isinstance(node, ast.Attribute | ast.Subscript) and node not in called]
+    return [node for node in nodes if isinstance(node.ctx, ast.Load) and setting(node)]
 
 
 def _both_named_so(first: str, second: str) -> bool:
@@ -43,8 +45,27 @@ def configs(owner: Callable[..., Any], parameter: Parameter, code: Code, program
     own = [each for program in programs for each in _own(program) if _share(each, keys) > 0.5]
     own.sort(key=lambda each: -_share(each, keys))
     fitting = [each for each in own if not by_subscript or each.function is dict or len(own) == 1]
-    made_up = Call("dict", dict) if by_subscript else Call("SimpleNamespace", SimpleNamespace)
-    return [*stated, *fitting[:2], replace(made_up, named=dict.fromkeys(keys, ...))]
+    named = {key: _inner(code, key) or ... for key in keys}
+    made_up = Call("dict", dict, named) if by_subscript else Call("SimpleNamespace", SimpleNamespace, named)
+    return [*stated, *fitting[:2], made_up]
+
+
+class Settings(dict[str, Any]):
+    """A group of settings, which code may read as keys or as attributes."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+
+def _inner(code: Code, key: str) -> Call | None:
+    """For `config.encoder.layers` and `config.patches["size"]`."""
+    reads = [node for node in _reads(code) if setting(node.value) == key and not isinstance(node.value, ast.Name)]
+    named: dict[str, Any] = {setting(node): ... for node in reads if NAMED_SO.search(ast.unparse(node.value))}
+    if "size" in named:  # it is the size of what the group is named after
+        named["size"] = stand_in(f"{key.removesuffix('es')}_size") or ...
+    return Call("Settings", Settings, named) if named and not meaning(key) else None
 
 
 def _share(config: Call, keys: list[str]) -> float:

@@ -36,6 +36,12 @@ def fillings(project: Project, call: Call, classes: Mapping[str, type], known: M
             yield Filling(_given(whole.call, chosen), whole.guessed | chosen)
 
 
+def with_ids(call: Call) -> Call:
+    """`pad_idx=None` is sometimes a default that does not work."""
+    unset = {name: ... for name, value in call.defaults.items() if value is None and meaning(name) in ("pad", "token")}
+    return replace(call, named=call.named | unset, defaults={k: v for k, v in call.defaults.items() if k not in unset})
+
+
 def _given(call: Call, chosen: Mapping[str, Any]) -> Call:
     return changed(call, lambda name, value, _: chosen.get(name, ...) if value is ... else value)
 

@@ -13,6 +13,7 @@ from ..errors import TargetError
 from ..loading.guard import guarded, run_users_code
 from ..loading.program import Program
 from ..loading.project import Project
+from ..meanings import meaning
 from .calls import Call, calls_in, changed, made, opened, same, settings, shown
 from .code import Code, reach
 from .filling import Filling, fillings
@@ -20,6 +21,7 @@ from .scale import Scale, Widths, scale
 from .uses import meanings_by_use
 
 MOST_FILLINGS = 60
+WIDTHS = "width", "hidden", "edge", "heads", "head width", "inner"
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Plan:
 class Made:
     plan: Plan
     module: nn.Module
+    call: Call
     text: str  # the call, for the report
     globals: list[tuple[Program, str, Any]]
     scale: Scale
@@ -47,12 +50,26 @@ class Made:
 
     def keeps_an_old_size(self) -> bool:
         """Whether a size that was shrunk lives on in the code or the module, as in `scores / 8`."""
-        inside = list(self.module.modules())
-        numbers = {value for each in inside for value in vars(each).values() if type(value) in (int, float)}
-        moved = {name for _, name, _ in self.globals}
-        left = [value for _, name, value in self.plan.code.globals() if name not in moved]
-        numbers |= {value for value in left if type(value) in (int, float)} | self.plan.code.literals()
+        shapes = {size for each in self.module.state_dict().values() for size in _shape(each)}
+        numbers = self._unexplained_numbers() | self.plan.code.literals() | shapes
         return bool(numbers & self.scale.replaced() - set(self.scale.sizes.values()))
+
+    def has_unknown_sizes(self) -> bool:
+        """Whether a setting that was left as it is may have had to shrink with the others."""
+        values = [value for name, value in settings(self.call) if name not in self.scale.meanings]
+        inside = [each for value in values for each in (value if isinstance(value, list | tuple) else [value])]
+        return any(isinstance(each, nn.Module | torch.Tensor) or (type(each) is int and each > 8) for each in inside)
+
+    def _unexplained_numbers(self) -> set[float]:
+        """Attributes, and globals that were left. `num_experts = 8` is no root of 64."""
+        moved = {name for _, name, _ in self.globals}
+        named = [(name, value) for _, name, value in self.plan.code.globals() if name not in moved]
+        named += [pair for each in self.module.modules() for pair in vars(each).items()]
+        return {value for name, value in named if type(value) in (int, float) and meaning(name) in (None, *WIDTHS)}
+
+
+def _shape(value: object) -> tuple[int, ...]:
+    return tuple(value.shape) if isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value) else ()
 
 
 def plans(
@@ -69,14 +86,15 @@ def _code(project: Project, call: Call) -> Code:
 
 def make(plan: Plan) -> Made:
     """An error has the call as a note."""
-    # Each global stands in a call of its own, so that it is read and changed like an argument.
-    read = {(program, name): opened(value) for program, name, value in plan.code.globals()}
-    held = {key: Call("", make, {key[1]: value}) for key, value in read.items() if not _is_a_catalogue(value)}
+    held = _globals(plan.code)
     written = [pair for call in (plan.filling.call, *held.values()) for pair in settings(call)]
     chosen = scale(written, meanings_by_use(plan.code), plan.widths, plan.hints)
     call = changed(plan.filling.call, chosen)
-    pairs = {key: (old.named[key[1]], changed(old, chosen).named[key[1]]) for key, old in held.items()}
-    moved = {key: new for key, (old, new) in pairs.items() if old is not ... and not same(old, new)}
+    moved = {}
+    for (program, name), holder in held.items():
+        old, new = opened(program.namespace[name]), changed(holder, chosen).named[name]
+        if not same(old, new) and (old is not ... or name in chosen.meanings):
+            moved[program, name] = new
     text = _text(call, {name: new for (_, name), new in moved.items()}, plan)
     try:
         with guarded():
@@ -86,10 +104,20 @@ def make(plan: Plan) -> Made:
                 module = run_users_code(made, call)
         if not isinstance(module, nn.Module):
             raise TargetError(f"It returned a value of type {type(module).__name__}, not an nn.Module.")
-        return Made(plan, module.get_submodule(plan.path), text, changes, chosen)
+        return Made(plan, module.get_submodule(plan.path), call, text, changes, chosen)
     except BaseException as error:
         error.add_note(f"It was built as {text}. To use other arguments, write the call out.")
         raise
+
+
+def _globals(code: Code) -> dict[tuple[Program, str], Call]:
+    """Each stands in a call of its own, so that it is read and changed like an argument."""
+    read = {(program, name): opened(value) for program, name, value in code.globals() if name in program.namespace}
+    for program, name in read:
+        # A later cell may reuse `d_model` for an experiment, and leave the other sizes as they were.
+        if meaning(name) in WIDTHS and len(program.binders.get(name, [])) > 1:
+            read[program, name] = opened(program.before(code.definitions[0].statement).value(name))
+    return {key: Call("", make, {key[1]: value}) for key, value in read.items() if not _is_a_catalogue(value)}
 
 
 def _is_a_catalogue(value: Any) -> bool:

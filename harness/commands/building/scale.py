@@ -142,7 +142,9 @@ def _vocabularies(written: Mapping[str, list[int]], pad_id: int) -> Sizes:
 def _others(written: Mapping[str, list[int]]) -> Sizes:
     sizes = {("length", old): LONGEST for old in written["length"] if old > 2 * LONGEST}
     sizes |= {("window", old): LONGEST // 4 for old in written["window"] if old >= LONGEST}
-    sizes |= {("image", old): 3 * patch for old in written["image"] for patch in written["patch"] if old > 8 * patch}
+    patch = max(written["patch"], default=0)
+    sizes |= {("image", old): 3 * patch for old in written["image"] if old > 8 * patch > 0}
+    sizes |= {("classes", old): USUAL["classes"] for old in written["classes"] if old > 300}
     if any(old > 8 for old in written["experts"]):
         sizes |= {("experts", old): 8 for old in written["experts"]}
         sizes |= {("chosen experts", old): 3 for old in written["chosen experts"] if old > 3}

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..loading.guard import Refused
 from ..loading.program import Program
-from ..loading.signs import assigned, callee, unmoved
+from ..loading.signs import PART, assigned, callee, unmoved
 from ..loading.statements import Statement, own_scope
 from .calls import Call, call_of, opened
 
@@ -58,7 +58,7 @@ class Site:
 
     def _builds(self, node: ast.Call) -> bool:
         name = callee(node)
-        return (name[:1].isupper() or name in {"dict", *self.factories}) and not any(
+        return (name[:1].isupper() or name in {"dict", *self.factories} or bool(PART.search(name))) and not any(
             isinstance(each, ast.Starred) for each in node.args
         )
 

@@ -7,15 +7,16 @@ from dataclasses import dataclass, field, replace
 
 from torch import nn
 
-from ...reports.data import Data, failure, faults
+from ...reports.data import ACCEPTED, Data, failure, faults
 from ..loading.program import Missing, Program
 from ..loading.project import Project
 from .calls import Call, call_of, is_module_class, parameters
 from .candidates import Candidate, Form, own_calls
 from .code import Code, definition
+from .filling import with_ids
 from .plans import Made, Plan, plans
 from .scale import Widths
-from .trials import Trial, builds, checked, judge
+from .trials import Trial, Unbuilt, builds, checked, judge
 
 MASK = re.compile("mask|valid|lengths", re.IGNORECASE)
 
@@ -25,8 +26,8 @@ class Ready:
     """A candidate whose first build has been tried."""
 
     candidate: Candidate
-    first: Made | str | None  # an error, or None if it needs no building
-    rest: Iterator[Made | str]
+    first: Made | Unbuilt | None  # None if it needs no building
+    rest: Iterator[Made | Unbuilt]
 
     @property
     def code(self) -> Code:
@@ -43,7 +44,8 @@ class Ready:
 @dataclass(frozen=True)
 class Survey:
     project: Project
-    programs: list[Program]  # where to look for how things are built
+    programs: list[Program]
+    scripts: list[Program]  # other files, which may show how things are built
     candidates: list[Candidate]
     hints: Data
     each_alone: bool = False  # and all at the same sizes, to be compared with a solution
@@ -53,7 +55,8 @@ class Survey:
         """A report on each candidate. Before any of its code is run, `{"doing": target}`."""
         waiting = list(self.candidates)
         while waiting:
-            outer = [each for each in waiting if not any(_holds(other, each) for other in waiting)] or waiting
+            open_ = [each for each in waiting if self._needs_a_check(each)]
+            outer = [each for each in waiting if not any(_holds(other, each) for other in open_)] or waiting
             waiting = [each for each in waiting if each not in outer]
             ready = []
             for each in outer:
@@ -76,8 +79,9 @@ class Survey:
         trial = self._trial(ready)
         standard = trial.made is None or trial.made.plan.widths is Widths.STANDARD
         if not owner:
+            holder = self._holder_that_says_the_same(candidate, trial)
             self.trials[candidate] = trial
-            return trial.report | {"standard": standard}
+            return trial.report | {"standard": standard, "part_of": holder and holder.name}
         own, known = ({finding["id"] for finding in faults(each.report)} for each in (trial, self.trials[owner]))
         return trial.report | {"standard": standard, "part_of": owner.name if own <= known else None}
 
@@ -104,8 +108,19 @@ class Survey:
                 return other  # whatever its verdict, it would only be repeated
             inside = self._path(trial.made, candidate) is not None if trial.made else False
             uses = candidate.form is Form.FUNCTION and _holds(other, candidate)
-            if trial.report["verdict"] != "unchecked" and (inside or uses):
+            was_run = trial.made or other.form is Form.FUNCTION
+            if trial.report["verdict"] != "unchecked" and was_run and (inside or uses):
                 return other
+        return None
+
+    def _holder_that_says_the_same(self, candidate: Candidate, trial: Trial) -> Candidate | None:
+        """An unchecked part adds nothing to its unchecked model, nor does the error that kept both from being built."""
+        for other, earlier in self.trials.items():
+            inside = earlier.made and self._path(earlier.made, candidate) is not None
+            causes = [(each["id"], each["places"]) for each in faults(trial.report)]
+            same = causes == [(each["id"], each["places"]) for each in faults(earlier.report)]
+            if (inside or _holds(other, candidate)) and same and trial.report["verdict"] == earlier.report["verdict"]:
+                return None if trial.report["verdict"] in ACCEPTED else other
         return None
 
     def _path(self, made: Made, candidate: Candidate) -> str | None:
@@ -123,15 +138,24 @@ class Survey:
             return
         by_name = call_of(candidate.name, candidate.value)
         if self.each_alone:  # each file's own trial run has other arguments
-            yield from itertools.takewhile(lambda plan: not plan.filling.guessed, self._filled(by_name))
+            yield from self._without_guesses(by_name)
         for trial in list(self.trials.values()):
             if trial.made and (path := self._path(trial.made, candidate)):
                 yield replace(trial.made.plan, path=".".join(filter(None, [trial.made.plan.path, path])))
                 break
-        factories = frozenset(each.name for each in self.candidates if each.form is Form.FACTORY)
-        for call in itertools.islice(own_calls(self.project, candidate, self.programs, factories), 3):
-            yield from self._filled(call)
+        yield from self._as_in(self.programs, candidate)
+        yield from self._without_guesses(by_name)
+        yield from self._as_in(self.scripts, candidate)
         yield from self._filled(by_name)
+        yield from self._filled(with_ids(by_name))
+
+    def _as_in(self, programs: list[Program], candidate: Candidate) -> Iterator[Plan]:
+        factories = frozenset(each.name for each in self.candidates if each.form is Form.FACTORY)
+        for call in itertools.islice(own_calls(self.project, candidate, programs, factories), 3):
+            yield from self._filled(call)
+
+    def _without_guesses(self, call: Call) -> Iterator[Plan]:
+        return itertools.takewhile(lambda plan: not plan.filling.guessed, self._filled(call))
 
     def _filled(self, call: Call) -> Iterator[Plan]:
         classes = {each.name: each.value for each in self._classes()}

@@ -1,9 +1,13 @@
 """Try the ways to build a module until one gives a verdict that does not rest on how it was built."""
 
+import ast
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from ...core.causes import Finding
+from ...judging.construction import own_mistake
+from ...judging.verdict import unread
 from ...reports.data import ACCEPTED, Data, failure, faults
 from ..loading.guard import silenced
 from ..loading.program import explained
@@ -15,6 +19,7 @@ from .plans import Made, Plan, make
 MOST_CHECKS = 3
 # The findings that sizes which do not fit together can bring about.
 MISFITS = {"unchecked.uncallable", "unchecked.crash", "call.raises"}
+OWN_SCALE = "attention.other-scale"  # a variant, which at the written width may be the right scale or a wrong one
 
 
 @dataclass(frozen=True)
@@ -23,12 +28,18 @@ class Trial:
     made: Made | None = None
 
 
-def builds(plans: Iterable[Plan]) -> Iterator[Made | str]:
+@dataclass(frozen=True)
+class Unbuilt:
+    error: str
+    mistakes: list[Finding]  # if no other arguments could have helped
+
+
+def builds(plans: Iterable[Plan]) -> Iterator[Made | Unbuilt]:
     """Each module that can be built, or else why the first cannot. What fails when shrunk is tried as written."""
     errors, seen = [], set()
     for plan in plans:
         for each in [plan] if plan.filling.guessed else [plan, plan.as_written()]:
-            if isinstance(made := _made(each), str):
+            if isinstance(made := _made(each), Unbuilt):
                 errors.append(made)
                 continue
             yield from [made] if made.text not in seen else []
@@ -37,20 +48,28 @@ def builds(plans: Iterable[Plan]) -> Iterator[Made | str]:
     yield from errors[:1] if not seen else []
 
 
-def _made(plan: Plan) -> Made | str:
+def _made(plan: Plan) -> Made | Unbuilt:
     try:
         return make(plan)
     except KeyboardInterrupt:
         raise
     except BaseException as error:
-        return explained(error)
+        mistakes = [] if plan.filling.guessed else own_mistake(error, _may_be_set(plan))
+        return Unbuilt(explained(error), mistakes)
 
 
-def judge(project: Project, name: str, built: Iterable[Made | str], hints: Data) -> Trial:
+def _may_be_set(plan: Plan) -> set[str]:
+    """The names that the files bind somewhere, if only in a function that was never called."""
+    statements = {each for defined in plan.code.definitions for each in defined.program.statements}
+    declared = [node.names for each in statements for node in each.nodes if isinstance(node, ast.Global)]
+    return {name for names in (*declared, *(each.binds for each in statements)) for name in names}
+
+
+def judge(project: Project, name: str, built: Iterable[Made | Unbuilt], hints: Data) -> Trial:
     doubtful: list[Trial] = []
     for made in itertools.islice(built, MOST_CHECKS):
-        if isinstance(made, str):
-            return Trial(failure(name, made))
+        if isinstance(made, Unbuilt):
+            return Trial(unread(name, made.mistakes).to_dict() if made.mistakes else failure(name, made.error))
         trial = _at_safe_sizes(project, name, made, hints)
         guessed = made.plan.filling.guessed
         if trial.report["verdict"] in ACCEPTED or not (guessed or _misfits(trial.report)):
@@ -75,12 +94,13 @@ def checked(project: Project, name: str, module: object, hints: Data) -> Data:
 def _at_safe_sizes(project: Project, name: str, made: Made, hints: Data) -> Trial:
     """Shrinking must raise no alarm: `scores / 8` is right for heads of 64. So such code is judged as written."""
     small = _trial(project, name, made, hints)
-    if small.report["verdict"] in ACCEPTED or not made.scale.replaced():
+    has_own_scale = any(finding["id"] == OWN_SCALE for finding in small.report["findings"])
+    if (small.report["verdict"] in ACCEPTED and not has_own_scale) or not made.scale.replaced():
         return small
-    if not (_misfits(small.report) or made.keeps_an_old_size()):
+    if not (made.keeps_an_old_size() or (_misfits(small.report) and made.has_unknown_sizes())):
         return small
-    if isinstance(wide := _made(made.plan.as_written()), str):
-        said = f"Its code may depend on its widths, and it cannot be built with them.\n{wide}"
+    if isinstance(wide := _made(made.plan.as_written()), Unbuilt):
+        said = f"Its code may depend on its widths, and it cannot be built with them.\n{wide.error}"
         return Trial(failure(name, said), made)
     return _trial(project, name, wide, hints)
 

@@ -46,8 +46,8 @@ def _links(code: Code) -> Iterator[tuple[str, str]]:
             case ast.Call():
                 own = list(parameters(classes[callee(node)])) if callee(node) in classes else []
                 takes = own or [f":{each}" for each in TORCH.get(callee(node), ())]
-                yield from zip(map(setting, node.args), takes, strict=False)
-                yield from ((setting(each.value), each.arg or "") for each in node.keywords)
+                yield from zip(map(_give_or_take, node.args), takes, strict=False)
+                yield from ((_give_or_take(each.value), each.arg or "") for each in node.keywords)
                 if callee(node) == "Linear" and len(node.args) > 1 and setting(node.args[0]) == setting(node.args[1]):
                     yield setting(node.args[0]), ":width"
             case ast.BinOp(left, ast.FloorDiv() | ast.Mod(), right) if setting(left) and setting(right):
@@ -65,3 +65,11 @@ def setting(node: ast.AST) -> str:
         case ast.Name(name) | ast.Attribute(_, name) | ast.Subscript(_, ast.Constant(str(name))):
             return name
     return ""
+
+
+def _give_or_take(node: ast.AST) -> str:
+    """Also for `words + 1`."""
+    match node:
+        case ast.BinOp(left, ast.Add(), ast.Constant()):
+            return setting(left)
+    return setting(node)

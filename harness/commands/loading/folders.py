@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,6 +52,15 @@ def groups(folder: Path) -> list[Group]:
             users = [path for path in scripts if first in reached[path]]
             found.append(Group(tuple(map(str, files)), tuple(map(str, users))))
     return found
+
+
+def with_its_scripts(file: str) -> Group:
+    """A file, and those beside it that import it."""
+    path = Path(file)
+    imports = re.compile(rb"^(from|import) +\.?%b\b" % re.escape(os.fsencode(path.stem)), re.MULTILINE)
+    beside = sorted(path.parent.glob("*.py"))[:MOST_FILES] if path.is_file() else []
+    readable = (each for each in beside if each != path and each.is_file() and os.access(each, os.R_OK))
+    return Group((file,), tuple(str(each) for each in readable if imports.search(each.read_bytes())))
 
 
 def holds_a_model(statements: list[Statement], classes: set[str]) -> bool:

@@ -5,6 +5,7 @@ import builtins
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import takewhile
 from typing import Any, NoReturn
 
 from ...reports.wording import location
@@ -71,6 +72,12 @@ class Program:
     def value(self, name: str, default: Any = None) -> Any:
         self.provide([name])
         return self.namespace.get(name, default)
+
+    def before(self, statement: Statement) -> "Program":
+        """The script as it stood when that statement ran."""
+        earlier = takewhile(lambda each: each is not statement, self.statements)
+        script = [each for each in earlier if not (each.defines or each.imports)]
+        return Program(script, {}, self.uses_of_missing, outer=self)
 
     def attribute(self, name: str) -> Any:
         """Serves as the module's `__getattr__`."""
