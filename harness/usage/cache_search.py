@@ -65,13 +65,13 @@ def _search(passes: Passes, chunks: tuple[int, ...]) -> Found:
                 if _remembers(passes, protocol, case, chunks, run):
                     working.append((protocol, run))
                     if run.holds:
-                        return Found(protocol, chunks, run, _doubt(passes, protocol, None))
+                        return Found(protocol, chunks, run, _doubt(passes, protocol, run))
             except REFUSALS as error:
                 errors.append(f"a cached step fails with {describe(error)}")
     if not working:
         raise NotRun([*errors, "no call was found whose output depends on what was cached"][0])
     protocol, run = max(working, key=lambda each: (each[1].right > 0, len(each[0].positions), each[1].right))
-    return Found(protocol, chunks, run, _doubt(passes, protocol, run.cache))
+    return Found(protocol, chunks, run, _doubt(passes, protocol, run))
 
 
 def _bases(passes: Passes) -> Iterator[Protocol]:
@@ -225,19 +225,19 @@ def _holds_values(run: Fed) -> bool:
     return any(torch.isin(values, tensor).all() for values in newest for tensor in kept)
 
 
-def _doubt(passes: Passes, protocol: Protocol, cache: Any) -> str:
+def _doubt(passes: Passes, protocol: Protocol, run: Fed) -> str:
     convention = protocol.convention
     case = passes.case(sum(PROBE))
     for name, source in convention.arguments.items():
         is_ours = name in protocol.arguments or MEMORY(name)
         if isinstance(source, Filler) and not is_ours and (source.size_bound or _is_tensor(source, case)):
             return f"`{name}` may have to follow the position"
-    if protocol.is_guess:
+    if protocol.is_guess and not run.holds:
         return "it may take another class of cache"
     if passes.unread_masks and not convention.tokens:
         return f"`{passes.unread_masks[0]}` was not understood"
-    counters = [name for name, value in getattr(cache, "__dict__", {}).items() if type(value) is int and value == 0]
-    if idle := list(filter(names.POSITION, counters)):
+    counters = [name for name, value in getattr(run.cache, "__dict__", {}).items() if type(value) is int and value == 0]
+    if not run.holds and (idle := list(filter(names.POSITION, counters))):
         return f"the caller may have to advance the cache's `{idle[0]}`"
     return ""
 

@@ -11,7 +11,8 @@ from ..core.case import Case
 from ..core.clause import NotRun
 from ..core.usage import Trial
 from .cache import Protocol
-from .cache_causes import KEY_POSITIONS, Step, blame
+from .cache_blame import Step, blame
+from .cache_causes import KEY_POSITIONS
 from .listening import Attended, Listener
 from .passes import Passes, same
 

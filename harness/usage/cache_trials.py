@@ -15,7 +15,8 @@ from ..core.usage import Rule, Trial
 from ..tracing.ops import REFUSALS, describe, place_of
 from . import names
 from .cache import Protocol, empty_cache, resets, set_up_cache, spans
-from .cache_causes import CERTAIN, STALE, STEP_FAILS, Step, blame
+from .cache_blame import Step, blame
+from .cache_causes import CERTAIN, STALE, STEP_FAILS
 from .cache_runs import Fed, expected_of, fed
 from .cache_search import PROBE, Found
 from .cache_singly import entries_are_kept

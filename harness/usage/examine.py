@@ -29,7 +29,7 @@ from .loss import Loss, find_loss
 from .loss_ignoring import ignored_trial
 from .loss_trials import loss_trial, sample
 from .passes import NotOffered, Passes
-from .prepare import FullPass
+from .prepare import FullPass, Inner
 from .prepare import prepared as prepared
 from .script import CutOff, Scripted
 
@@ -96,11 +96,14 @@ def fingerprint(usage: Usage) -> dict[str, Tensor]:
 def passes_of(borrowed: Borrowed, convention: Convention, hints: Hints) -> Passes:
     if "value" in convention.widths:  # a cache serves self-attention
         convention = convention.renamed({"memory": "x", "value": "x"})
-    if not isinstance(hints.call, FullPass):
+    if not isinstance(hints.call, FullPass | Inner):
         return Passes(borrowed, convention, convention)
     parameters = names.named_parameters(borrowed.module.forward)
     direct = replace(convention, function=borrowed.module, parameters=parameters)
-    return Passes(borrowed, convention, direct, hints.call.singly)
+    if isinstance(hints.call, Inner):
+        inner = replace(convention, function=hints.call.network)
+        return Passes(borrowed, convention, inner, replace(direct, arguments={next(iter(parameters)): "x"}))
+    return Passes(borrowed, convention, direct, singly=hints.call.singly)
 
 
 def _examine_cache(passes: Passes, log: Log) -> None:

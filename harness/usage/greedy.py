@@ -10,8 +10,8 @@ from ..core.causes import Finding
 from ..core.clause import NotRun
 from ..core.usage import Trial
 from . import loop_causes as causes
+from .cache_blame import blame
 from .cache_causes import CERTAIN, DIFFERS
-from .cache_causes import blame as blame_step
 from .cache_trials import step_of
 from .generation import COUNT, PROMPT, Generation, first, tokens
 from .listening import Attended, Listener
@@ -85,4 +85,4 @@ def _blamed_passes(generation: Generation, case: Case, evidence: str) -> Iterato
         return
     for count, heard in enumerate(steps[: len(new)]):
         ids = torch.cat([case.x, torch.tensor([new[:count]], dtype=torch.long)], 1)
-        yield blame_step(step_of(passes, passes.causal(case.with_inputs(x=ids)), heard), evidence)
+        yield blame(step_of(passes, passes.causal(case.with_inputs(x=ids)), heard), evidence)

@@ -60,6 +60,8 @@ class Loss:
 
 
 def find_loss(passes: Passes) -> Loss | None:
+    if passes.wrapper:
+        return Loss(passes, passes.wrapper, None)
     direct = passes.direct
     free = [name for name in direct.parameters if name not in direct.streams and name not in direct.channels]
     flags = tuple(filter(FLAG, free))

@@ -10,14 +10,9 @@ from ..core.clause import NotRun
 from ..core.usage import Trial
 from ..tracing.ops import REFUSALS
 from .loss import Loss
-from .loss_trials import COUNT, Reading, loss_cause, paired, sample, terms_of
+from .loss_causes import COUNT, IGNORED
+from .loss_trials import Reading, paired, sample, terms_of
 from .passes import NotOffered, same
-
-IGNORED = loss_cause(
-    "ignored-labels",
-    "Ignored labels {are not left out of the sum}.",
-    "Shift the mask with the labels, and apply it to every term. `cross_entropy(ignore_index=...)` does both.",
-)
 
 
 def ignored_trial(loss: Loss, reading: Reading, hints: Hints) -> Trial:

@@ -12,47 +12,18 @@ import torch
 from torch import Tensor
 
 from ..core.case import Case
-from ..core.causes import Cause
+from ..core.causes import Cause, Finding
 from ..core.clause import NotRun
 from ..core.usage import Trial
 from ..tracing.ops import REFUSALS
 from .generation import log_probabilities
 from .loss import Loss
+from .loss_causes import COUNT, NO_LOG_SOFTMAX, PROBABILITIES, SCRAMBLED, SHIFT
+from .loss_pairing import commonest_shift, is_aligned, pairs_of
 from .passes import same
 
 DRAWS = 3
-SHOULD = "The loss should be the mean of -log softmax(logits at t)[token at t + 1] over the labels that count."
-
-
-def loss_cause(id: str, does: str, fix: str) -> Cause:
-    return Cause(f"loss.{id}", does, SHOULD, fix)
-
-
-SHIFT = loss_cause(
-    "shift",
-    "The logits at each position are scored against {another token than the next}.",
-    "Pair `logits[:, :-1]` with `ids[:, 1:]`, in one place only.",
-)
-PROBABILITIES = loss_cause(
-    "from-probabilities",
-    "The cross-entropy is given probabilities, and takes their softmax again.",
-    "Pass the logits to `cross_entropy`.",
-)
-NO_LOG_SOFTMAX = loss_cause(
-    "not-log-probabilities",
-    "The loss is the negative mean of {something else than log-probabilities}.",
-    "Use `cross_entropy` on logits, or `nll_loss` on `log_softmax(logits, -1)`.",
-)
-SCRAMBLED = loss_cause(
-    "scrambled",
-    "Logits meet the labels of other positions: {the two are flattened in different orders}.",
-    "Flatten both in the same order, and move the vocabulary axis with `transpose`, never with `view`.",
-)
-COUNT = loss_cause(
-    "count",
-    "The sum is divided by {another number than that of the labels that are scored}.",
-    "Count the labels after the shift, and without the ignored ones.",
-)
+Slip = tuple[Cause, str]  # with its detail
 
 
 @dataclass(frozen=True)
@@ -61,8 +32,8 @@ class Reading:
 
     scores: Tensor  # [batch, length, word]
     shift: int
-    slope: float
-    intercept: float
+    slope: float = 1.0
+    intercept: float = 0.0
 
     @property
     def scored(self) -> int:
@@ -105,9 +76,11 @@ def loss_trial(loss: Loss) -> tuple[Trial, Reading]:
         raise NotRun("it has no logits for each position of token ids")
     case, draws = sample(loss, output.shape[-1])
     values = torch.stack([loss(case, labels) for labels in draws])
-    reading, slip = _read(values, output, draws)
-    slip = slip or _pairing_fault(loss, case, reading, draws[0])
     right = log_probabilities(output)
+    if not (fit := _read(values, output, draws)):
+        return Trial(values, _means(right, draws, 1), _measured_fault(loss, case, right, draws[0])), Reading(right, 1)
+    reading, slip = fit
+    slip = slip or _pairing_fault(loss, case, reading, draws[0])
     if not slip:
         expected = reading.slope * _means(right, draws, reading.shift) + reading.intercept
         return Trial(values, expected, None, str(reading), loss.arguments), reading
@@ -117,14 +90,30 @@ def loss_trial(loss: Loss) -> tuple[Trial, Reading]:
     return Trial(values, _means(right, draws, shift), loss.fault(cause, evidence, detail)), reading
 
 
-def _read(values: Tensor, output: Tensor, draws: list[Tensor]) -> tuple[Reading, tuple[Cause, str] | None]:
+def _read(values: Tensor, output: Tensor, draws: list[Tensor]) -> tuple[Reading, Slip | None] | None:
     """The first formula that fits, and the slip that it stands for."""
     for (scores, cause, detail), shift in itertools.product(_rivals(output, log_probabilities(output)), (1, 0, 2, -1)):
         reading = _fitted(values, scores, draws, shift)
         # Scores and their log-softmax give the same line but for its intercept.
         if reading and (reading.is_plain or cause is not NO_LOG_SOFTMAX):
             return reading, (cause, detail) if cause else None
-    raise NotRun("it is no cross-entropy of the logits that it returns, and no known slip explains it")
+    return None
+
+
+def _measured_fault(loss: Loss, case: Case, scores: Tensor, labels: Tensor) -> Finding:
+    pairs = pairs_of(loss, case, scores, labels) if loss.argument else None
+    if not pairs or is_aligned(pairs):
+        raise NotRun("it is no cross-entropy of the logits that it returns, and no known slip explains it")
+    shown = ", ".join(f"label {list(label)} meets logits {list(at)}" for label, at in list(pairs.items())[:4])
+    evidence = f"Observed by changing one label at a time, as [row, position]: {shown}."
+    shift = commonest_shift(pairs)
+    if shift in (None, 0, 1):
+        return loss.fault(SCRAMBLED, evidence)
+    return loss.fault(SHIFT, evidence, _token_at(shift))
+
+
+def _token_at(shift: int | None) -> str:
+    return f"the token at a distance of {shift:+}, not +1" if shift else "its own token"
 
 
 def _means(scores: Tensor, draws: list[Tensor], shift: int) -> Tensor:
@@ -140,8 +129,6 @@ def _rivals(output: Tensor, right: Tensor) -> Iterator[tuple[Tensor, Cause | Non
     yield right.exp().log_softmax(-1), PROBABILITIES, ""
     yield output.log_softmax(1), NO_LOG_SOFTMAX, "a log-softmax over the positions"
     yield output.log_softmax(0), NO_LOG_SOFTMAX, "a log-softmax over the batch"
-    yield right.transpose(0, 1).reshape(output.shape), SCRAMBLED, ""
-    yield right.reshape(length, batch, width).transpose(0, 1), SCRAMBLED, ""
     for kept in (length, length - 1):
         viewed = output[:, :kept].reshape(batch, width, kept).mT.log_softmax(-1)
         yield torch.cat([viewed, right[:, kept:]], 1), SCRAMBLED, "the vocabulary axis is moved by a reshape"
@@ -150,17 +137,17 @@ def _rivals(output: Tensor, right: Tensor) -> Iterator[tuple[Tensor, Cause | Non
 def _fitted(values: Tensor, scores: Tensor, draws: list[Tensor], shift: int) -> Reading | None:
     means = _means(scores, draws, shift)
     if len(draws) == 1:  # no line can be fitted, so only the plain mean is recognised
-        return Reading(scores, shift, 1.0, 0.0) if same(values, means) else None
+        return Reading(scores, shift) if same(values, means) else None
     slope = float((values[1:] - values[0]) @ (means[1:] - means[0]) / (means[1:] - means[0]).square().sum())
     is_line = slope > 1e-3 and same(values[1:] - values[0], slope * (means[1:] - means[0]))
     return Reading(scores, shift, slope, float(values[0] - slope * means[0])) if is_line else None
 
 
-def _pairing_fault(loss: Loss, case: Case, reading: Reading, labels: Tensor) -> tuple[Cause, str] | None:
+def _pairing_fault(loss: Loss, case: Case, reading: Reading, labels: Tensor) -> Slip | None:
     made_inside = _input_shift(loss, case, labels)
     ahead = reading.shift + (made_inside or 0)
     if ahead not in (0, 1) or (ahead == 0 and (not loss.argument or made_inside is not None)):
-        return SHIFT, {-1: "the token before it", 0: "its own token"}.get(ahead, f"the token {ahead} places on")
+        return SHIFT, _token_at(ahead)
     if reading.shift and reading.is_plain and abs(reading.slope * labels.numel() - reading.scored) < 1e-4:
         return COUNT, f"{labels.numel()}, though {reading.scored} labels are scored"
     return None

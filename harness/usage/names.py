@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..calling.hints import stated
+from ..calling.hints import likely_widths, stated
 
 
 def pattern(text: str) -> Callable[[str], object]:
@@ -26,12 +26,9 @@ RESET = pattern(r"^(reset|clear|empty|flush)(_(\w+_)?(caches?|kv|state))?$")
 NEW_CACHE = pattern(r"^(new|make|create|init|allocate|empty|build|get)_(\w+_)?(caches?|state)$")
 DEPTH = pattern(r"^(n|num)_?(hidden_|decoder_)?(layers?|blocks)$|^(depth|layers)$")
 CONTEXT = pattern(r"^(block_size|n_ctx|n_positions)$|^(context|ctx)(_(size|len|length|window))?$|^max_?(seq|pos|len)")
-SIZES = (
-    DEPTH,
-    pattern(r"(kv|key_value)_heads?$"),
-    pattern(r"^(n|num)_?(attention_)?heads?$|^heads$"),
-    pattern(r"head_(dim|size|width)|d_head|dim_head"),
-)
+HEADS = pattern(r"^(n|num)_?(attention_)?heads?$|^heads$")
+HEAD_WIDTH = pattern(r"head_(dim|size|width)|d_head|dim_head")
+SIZES = DEPTH, HEADS, HEAD_WIDTH, pattern(r"(kv|key_value)_heads?$")
 
 
 def methods(module: nn.Module, named: Callable[[str], object]) -> list[str]:
@@ -88,4 +85,7 @@ def _size(name: str, module: nn.Module, length: int) -> Any:
     aliases = ["config", "cfg", "args", "params"] if name in ("config", "cfg", "args") else []
     own = [getattr(module, each) for each in [name, *aliases] if hasattr(module, each)]
     kinds = [name.__eq__, *(kind for kind in SIZES if kind(name))]
-    return [*own, *filter(None, (stated_number(module, kind) for kind in kinds)), None][0]
+    found = [*own, *filter(None, (stated_number(module, kind) for kind in kinds))]
+    if not found and HEAD_WIDTH(name):
+        return likely_widths(module)[0] // (stated_number(module, HEADS) or 1)
+    return [*found, None][0]

@@ -31,6 +31,7 @@ class Passes:
     borrowed: Borrowed
     whole: Convention  # makes a full pass
     direct: Convention  # calls the module itself, without what `prepared` adds
+    wrapper: Convention | None = None  # calls the module, where that gives only the loss of a part's full pass
     singly: bool = False  # it takes one token at a time, so its full pass is made of such calls
 
     @property

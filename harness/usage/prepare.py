@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -20,6 +21,7 @@ from .cache_search import position_choices
 
 BATCH, LENGTH = 2, 3
 Extras = dict[str, Callable[[Tensor], Any]]  # further arguments, each made from the input
+THE_MODULE = inspect.Parameter("the_module", inspect.Parameter.POSITIONAL_ONLY)
 ALL_POSITIONS = names.pattern(r"last|(^|_)(all|full)(_|$)|logits")
 
 
@@ -36,7 +38,7 @@ class FullPass:
     def __signature__(self) -> inspect.Signature:
         everything = inspect.signature(self.borrowed.module.forward).parameters
         kept = [p for name, p in everything.items() if name not in self.positions and name not in self.extras]
-        return inspect.Signature([inspect.Parameter("the_module", inspect.Parameter.POSITIONAL_ONLY), *kept])
+        return inspect.Signature([THE_MODULE, *kept])
 
     def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(list(self.__signature__.parameters)[1:], args, strict=False)) | kwargs
@@ -64,12 +66,30 @@ class FullPass:
         exchange(attributes.containers, {id(each): each.detach().clone() for each in written})
 
 
+@dataclass(frozen=True)
+class Inner:
+    """To be used as `call=`, for a wrapper whose own `forward` returns only the loss."""
+
+    network: nn.Module
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.Signature([THE_MODULE, *inspect.signature(self.network.forward).parameters.values()])
+
+    def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return self.network(*args, **kwargs)
+
+
 def prepared(borrowed: Borrowed, hints: Hints) -> Hints:
     """Hints under which such a module makes a full pass. Any other module's hints stay as they are."""
     module = borrowed.module
-    if hints.call or hints.example or not (candidates := list(_candidates(borrowed))):
+    if hints.call or hints.example:
         return hints
     ids = torch.ones(BATCH, LENGTH, dtype=torch.long).cumsum(1)
+    if network := _wrapped(borrowed, ids):
+        return replace(hints, call=Inner(network))
+    if not (candidates := list(_candidates(borrowed))):
+        return hints
     for x in (ids, ids[..., None] * torch.linspace(-1, 1, likely_widths(module)[0])):
         plain = _length(borrowed, module, x)
         if plain == LENGTH and not (resets(module) and _keeps_state(borrowed, x)):
@@ -80,6 +100,15 @@ def prepared(borrowed: Borrowed, hints: Hints) -> Hints:
                 return replace(hints, call=candidate)
     borrowed.reset()
     return hints
+
+
+def _wrapped(borrowed: Borrowed, ids: Tensor) -> nn.Module | None:
+    """The one part that holds every parameter, if the module makes a single number of that part's logits."""
+    count = len(list(borrowed.module.parameters()))
+    for child in borrowed.module.children():
+        if len(list(child.parameters())) == count and _returned(borrowed, borrowed.module, ids) == [()]:
+            return child if _length(borrowed, child, ids) == LENGTH else None
+    return None
 
 
 def _candidates(borrowed: Borrowed) -> Iterator[FullPass]:
@@ -117,17 +146,24 @@ def _labels(x: Tensor) -> Tensor:
     return torch.ones(x.shape[:2], dtype=torch.long)
 
 
-def _length(borrowed: Borrowed, call: Callable[[Tensor], Any], x: Tensor) -> int:
-    """LENGTH if the call returns every position, 1 if it returns less, and 0 if it fails."""
+def _returned(borrowed: Borrowed, call: Callable[[Tensor], Any], x: Tensor) -> list[tuple[int, ...]] | None:
+    """The shapes of what the call returns, or None if it fails."""
     borrowed.reset()
     try:
         with Widen(), torch.no_grad():
-            outputs = [each for each in leaves(invoke_users_code(call, x)) if each.ndim > 1]
+            return [tuple(each.shape) for each in leaves(invoke_users_code(call, x))]
     except REFUSALS:
-        return 0
+        return None
     finally:
         borrowed.reset()
-    return LENGTH if outputs and outputs[0].shape[:-1].numel() == BATCH * LENGTH else 1
+
+
+def _length(borrowed: Borrowed, call: Callable[[Tensor], Any], x: Tensor) -> int:
+    """LENGTH if the call returns every position, 1 if it returns less, and 0 if it fails."""
+    if (shapes := _returned(borrowed, call, x)) is None:
+        return 0
+    outputs = [shape for shape in shapes if len(shape) > 1]
+    return LENGTH if outputs and math.prod(outputs[0][:-1]) == BATCH * LENGTH else 1
 
 
 def _keeps_state(borrowed: Borrowed, x: Tensor) -> bool:

@@ -21,6 +21,26 @@ class OwnObject(Body):
         return logits
 
 
+class SizedCache:
+    def __init__(self, batch_size, num_heads, seq_len, head_dim):
+        self.entries, self.shape = None, (batch_size, num_heads, seq_len, head_dim)
+
+
+class SizedObject(OwnObject):
+    def __init__(self):
+        super().__init__()
+        self.n_head = HEADS
+
+    def forward(self, ids, cache: SizedCache | None = None):
+        assert cache is None or cache.shape[:2] + cache.shape[3:] == (len(ids), HEADS, HEAD)
+        return super().forward(ids, cache)
+
+
+class Unannotated(OwnObject):
+    def forward(self, ids, cache=None):
+        return super().forward(ids, cache)
+
+
 class InDict(Body):
     def forward(self, ids, kv_cache=None):
         logits, kept = self.run(ids, (kv_cache or {}).get("layers"))

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from usage.caches import Translator
-from usage.decoder import WORDS, Body
+from usage.decoder import WORDS, Body, Tuples
 
 
 def aligned(logits, labels, **options):
@@ -28,6 +28,10 @@ def mask_not_shifted(logits, labels):
     return (terms(logits, labels.clamp(min=0)) * kept).sum() / kept.sum()
 
 
+def shifted_when_flat(logits, labels):
+    return F.cross_entropy(logits[:, :-1].flatten(0, 1)[:-1], labels[:, 1:].flatten()[1:])
+
+
 SOUND = {
     "the labels are shifted inside": shifted,
     "the caller must shift": aligned,
@@ -40,6 +44,8 @@ SOUND = {
 }
 FAULTS = {
     "shifted twice": (lambda z, y: shifted(z[:, :-1], y[:, 1:]), "loss.shift"),
+    "shifted, flattened and shifted again": (shifted_when_flat, "loss.shift"),
+    "shifted when flat": (lambda z, y: F.cross_entropy(z.flatten(0, 1)[:-1], y.flatten()[1:]), "loss.scrambled"),
     "shifted backwards": (lambda z, y: aligned(z[:, 1:], y[:, :-1]), "loss.shift"),
     "softmax first": (lambda z, y: shifted(z.softmax(-1), y), "loss.from-probabilities"),
     "nll of logits": (lambda z, y: F.nll_loss(z.mT, y), "loss.not-log-probabilities"),
@@ -84,6 +90,15 @@ class IdsAlone(Labelled):
     def forward(self, ids, return_loss=False):
         logits = self.run(ids)[0]
         return self.formula(logits, ids) if return_loss else logits
+
+
+class Wrapper(torch.nn.Module):
+    def __init__(self, formula=shifted):
+        super().__init__()
+        self.net, self.formula = Tuples(), formula
+
+    def forward(self, tokens):
+        return self.formula(self.net(tokens), tokens)
 
 
 class ShiftsItsInput(Translator):

@@ -1,0 +1,93 @@
+"""The caches, generation loops and losses of transformers. Each alarm is confirmed here without the harness."""
+
+import pytest
+import torch
+import transformers as hf
+from ecosystem import census
+from usage.catalogue import examined
+
+from transformer_spec.calling.channel import ATTEND, Channel
+from transformer_spec.calling.convention import Convention
+from transformer_spec.calling.search import signature_of
+from transformer_spec.core.compare import difference
+from transformer_spec.core.usage import Rule
+from transformer_spec.core.weights import randomise
+
+IDS = torch.tensor([[21, 20, 28, 12, 9, 33], [7, 8, 15, 40, 41, 5]])
+SIZES = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 48}
+
+
+def first_logits(model, ids, **options):
+    options |= {"do_sample": False, "forced_eos_token_id": None, "output_logits": True, "return_dict_in_generate": True}
+    return model.generate(ids, max_new_tokens=1, pad_token_id=0, **options).logits[0]
+
+
+def padding_shows(model):
+    mask = (torch.arange(6) >= 2).long().expand_as(IDS)
+    return first_logits(model, IDS * mask, attention_mask=mask), first_logits(model, IDS[:, 2:])
+
+
+def loop_differs(model):
+    return first_logits(model, IDS), model(IDS).logits[:, -1]
+
+
+def chunk_differs(model):
+    cache = model(IDS[:, :3], use_cache=True).cache
+    return model(IDS[:, 3:], cache=cache, use_cache=True).logits, model(IDS).logits[:, 3:]
+
+
+def step_differs(model):
+    state = model(IDS[:, :3], use_cache=True).state
+    return model(IDS[:, 3:4], state=state, use_cache=True).logits[:, 0], model(IDS).logits[:, 3]
+
+
+SOUND = ["bloom", "falcon", "gpt2", "gpt_neox", "llama", "mistral", "mixtral", "opt", "qwen3"]
+FAULTY = {  # one model of each family, with the cause and a witness
+    "bart": ("generation.padding-counts", padding_shows),
+    "whisper": ("generation.padding-counts", padding_shows),
+    "reformer": ("generation.padding-seen", padding_shows),
+    "xlstm": ("generation.padding-seen", padding_shows),
+    "roberta": ("cache.position-offset", loop_differs),
+    "mamba": ("cache.differs", chunk_differs),
+    "jamba": ("cache.differs", chunk_differs),
+    "rwkv": ("cache.differs", step_differs),
+}
+
+
+def convention_of(model, hints):
+    arguments = {"input_ids": "x", "attention_mask": Channel("self", "b k", ATTEND, padding=True)}
+    return Convention(model, signature_of(model), arguments, {"x": model.config.vocab_size}, ("x",))
+
+
+def examined_model(model):
+    return examined(model, convention_of)
+
+
+@pytest.mark.parametrize("name", SOUND)
+def test_a_sound_model_has_every_rule_tried_and_raises_no_alarm(name):
+    usage, evidence = examined_model(census.build(name, experts_implementation="eager"))
+    assert not evidence.findings
+    assert set(Rule) - usage.trials.keys() <= {Rule.CROP}
+
+
+@pytest.mark.parametrize("name", FAULTY)
+def test_an_alarm_is_true(name):
+    (cause, witness), model = FAULTY[name], census.build(name)
+    assert cause in [finding.id for finding in examined_model(model)[1].findings]
+    randomise(model.parameters(), 1)
+    with torch.no_grad():
+        assert difference(*witness(model)) > 1e-2
+
+
+def test_a_sliding_cache_is_tried_past_its_window():
+    usage, evidence = examined_model(
+        hf.MistralForCausalLM(hf.MistralConfig(**SIZES, num_key_value_heads=2, sliding_window=6))
+    )
+    assert not evidence.findings and Rule.LONG_CACHE in usage.trials
+
+
+def test_a_rescaling_that_follows_the_length_is_no_fault():
+    rotary = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    config = hf.LlamaConfig(**SIZES, max_position_embeddings=16, rope_parameters=rotary)
+    usage, evidence = examined_model(hf.LlamaForCausalLM(config))
+    assert not evidence.findings and "depends on the length" in usage.untried[Rule.LONG_CACHE]
