@@ -36,6 +36,7 @@ def built_as(write, checked):
         ("src_vocab=9000, tgt_vocab=9000, pad_id=0, eos_id=8999", "src_vocab=53, tgt_vocab=53, eos_id=52"),
         ("src_vocab=8000, tgt_vocab=9000", "src_vocab=53, tgt_vocab=59"),
         ("max_len=8192, sliding_window=4096", "max_len=512, sliding_window=128"),
+        ("seq_len=200, max_seq_len=200", "seq_len=64"),
         ("num_experts=64, top_k=6", "num_experts=8, top_k=3"),
         ("n_layers=12, moe_every=3", "n_layers=4"),
         ("n_layers=6, kinds=('a', 'a', 'b', 'a', 'a', 'b')", "n_layers=3, kinds=('a', 'a', 'b')"),
@@ -170,6 +171,11 @@ def test_a_scale_that_is_written_out_is_judged_at_its_own_width(write, inline):
     assert (report["verdict"], report["built_as"]) == ("conforms", "Attention(d_model=128, heads=2)")
 
 
+def test_a_size_of_another_meaning_is_not_taken_for_an_old_width(built_as):
+    source = module("Net", "d_model=512, h=8, max_len=64", "self.e = nn.Embedding(max_len, 2)", "sample = 'deviating'")
+    assert built_as(source) == "Net(d_model=96, h=4)"
+
+
 def test_a_fault_that_a_guess_may_have_caused_is_not_reported(write, checked):
     source = module("Net", "bias, t", "assert t == 4", "sample = 'deviating'")
     (report,) = reports(write("net.py", HEAD + source))
@@ -208,7 +214,9 @@ def test_a_global_from_data_gets_a_value_by_its_use(built_as):
 
 def test_settings_may_come_in_groups(built_as):
     source = module("Net", "config", "config.body['num_layers'], config.patches.size, config.patches.get('grid')")
-    assert built_as(source) == "Net(config=SimpleNamespace(body=Settings(num_layers=2), patches=Settings(size=4)))"
+    assert (
+        built_as(source) == "Net(config=SimpleNamespace(body=Settings(num_layers=2), patches=Settings(patch_size=4)))"
+    )
 
 
 def test_a_script_beside_the_file_shows_what_a_name_does_not(built_as, write):

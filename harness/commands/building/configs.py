@@ -11,7 +11,7 @@ from typing import Any
 from ..loading.guard import Refused, guarded, run_users_code
 from ..loading.program import SECONDS, Program
 from ..loading.signs import assigned, callee
-from ..meanings import meaning, stand_in
+from ..meanings import meaning
 from .calls import Call, call_of, is_module_class, opened
 from .code import Code
 from .sites import Site, steps
@@ -53,10 +53,18 @@ def configs(owner: Callable[..., Any], parameter: Parameter, code: Code, program
 class Settings(dict[str, Any]):
     """A group of settings, which code may read as keys or as attributes."""
 
+    def __missing__(self, name: str) -> Any:
+        """`size` is held under a name that says of what, such as `patch_size`."""
+        for key in self:
+            if name == "size" and key.endswith("_size"):
+                return self[key]
+        raise KeyError(name)
+
     def __getattr__(self, name: str) -> Any:
-        if name not in self:
-            raise AttributeError(name)
-        return self[name]
+        try:
+            return self[name]
+        except KeyError:
+            raise AttributeError(name) from None
 
 
 def _inner(code: Code, key: str) -> Call | None:
@@ -64,7 +72,7 @@ def _inner(code: Code, key: str) -> Call | None:
     reads = [node for node in _reads(code) if setting(node.value) == key and not isinstance(node.value, ast.Name)]
     named: dict[str, Any] = {setting(node): ... for node in reads if NAMED_SO.search(ast.unparse(node.value))}
     if "size" in named:  # it is the size of what the group is named after
-        named["size"] = stand_in(f"{key.removesuffix('es')}_size") or ...
+        named[f"{key.removesuffix('es')}_size"] = named.pop("size")
     return Call("Settings", Settings, named) if named and not meaning(key) else None
 
 

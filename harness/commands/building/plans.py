@@ -51,7 +51,9 @@ class Made:
     def keeps_an_old_size(self) -> bool:
         """Whether a size that was shrunk lives on in the code or the module, as in `scores / 8`."""
         shapes = {size for each in self.module.state_dict().values() for size in _shape(each)}
-        numbers = self._unexplained_numbers() | self.plan.code.literals() | shapes
+        given = [*settings(self.call), *((name, value) for _, name, value in self.plan.code.globals())]
+        others = {value for name, value in given if type(value) is int and meaning(name) not in (None, *WIDTHS)}
+        numbers = (self._numbers() | shapes) - others | self.plan.code.literals()  # 8 experts are no root of 64
         return bool(numbers & self.scale.replaced() - set(self.scale.sizes.values()))
 
     def has_unknown_sizes(self) -> bool:
@@ -60,12 +62,12 @@ class Made:
         inside = [each for value in values for each in (value if isinstance(value, list | tuple) else [value])]
         return any(isinstance(each, nn.Module | torch.Tensor) or (type(each) is int and each > 8) for each in inside)
 
-    def _unexplained_numbers(self) -> set[float]:
-        """Attributes, and globals that were left. `num_experts = 8` is no root of 64."""
+    def _numbers(self) -> set[float]:
+        """Its attributes, and the globals that were left as they are."""
         moved = {name for _, name, _ in self.globals}
         named = [(name, value) for _, name, value in self.plan.code.globals() if name not in moved]
         named += [pair for each in self.module.modules() for pair in vars(each).items()]
-        return {value for name, value in named if type(value) in (int, float) and meaning(name) in (None, *WIDTHS)}
+        return {value for name, value in named if type(value) in (int, float)}
 
 
 def _shape(value: object) -> tuple[int, ...]:

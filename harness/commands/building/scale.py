@@ -1,5 +1,6 @@
 """Small sizes in place of large or absent ones, with the relations between them kept."""
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ HEADS, HEAD_WIDTH = 4, 24  # a quarter of the head is still even, for rotary sch
 OTHER_HEAD_WIDTH = 20  # where it was not the width over the heads
 INNER = 160
 LONGEST = 512
+FIXED_LENGTH = re.compile(r"seq(uence)?_?len(gth)?", re.IGNORECASE).fullmatch  # every input may have to be that long
 VOCABULARIES = "vocabulary", "target vocabulary"
 SMALL_VOCABULARIES = 53, 59, 61, 67
 ESSENTIAL = "width", "heads", "layers", "length", *VOCABULARIES  # a configuration may leave these None, to be set later
@@ -75,7 +77,7 @@ def scale(
     sizes |= {
         ("layers", old): len(layers) for old in written["layers"] if old > len(layers) or widths is Widths.STANDARD
     }
-    sizes |= _vocabularies(written, hints.get("pad_id") or 0) | _others(written)
+    sizes |= _vocabularies(written, hints.get("pad_id") or 0) | _others(written, set(meanings.values()))
     new = {meant: sizes.get((meant, max(olds)), max(olds)) for meant, olds in written.items() if olds}
     return Scale(meanings, _absent(new, hints), sizes, layers)
 
@@ -86,6 +88,7 @@ def _meanings(settings: list[tuple[str, Any]], by_use: Mapping[str, str]) -> dic
     usable = {name for name, value in settings if value is ... or by_use.get(name) not in found.values()}
     found |= {name: by_use[name] for name in usable & by_use.keys() if name not in found or len(name) == 1}
     found |= {name: "vocabulary" for name in found if found[name] == "edge" and by_use.get(name) == "vocabulary"}
+    found |= {name: "fixed length" for name, value in settings if FIXED_LENGTH(name) and type(value) is int}
     if {"image", "patch"} & set(found.values()):
         found |= {name: "colours" for name in found if name.lower() in ("channels", "in_channels", "input_channels")}
     # hidden_size is the feed-forward's size beside d_model, and otherwise the model's width.
@@ -139,10 +142,11 @@ def _vocabularies(written: Mapping[str, list[int]], pad_id: int) -> Sizes:
     return sizes | {(meant, old): new for old, new in moved.items() for meant in ("pad", "token")}
 
 
-def _others(written: Mapping[str, list[int]]) -> Sizes:
+def _others(written: Mapping[str, list[int]], present: set[str]) -> Sizes:
     sizes = {("length", old): LONGEST for old in written["length"] if old > 2 * LONGEST}
     sizes |= {("window", old): LONGEST // 4 for old in written["window"] if old >= LONGEST}
-    patch = max(written["patch"], default=0)
+    patch = max(written["patch"], default=USUAL["patch"] * ("patch" in present))
+    sizes |= {("fixed length", old): USUAL["length"] for old in written["fixed length"] if old > 64}
     sizes |= {("image", old): 3 * patch for old in written["image"] if old > 8 * patch > 0}
     sizes |= {("classes", old): USUAL["classes"] for old in written["classes"] if old > 300}
     if any(old > 8 for old in written["experts"]):

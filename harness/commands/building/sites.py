@@ -79,12 +79,13 @@ class Site:
 def sites(program: Program, factories: frozenset[str]) -> Iterator[Site]:
     """Every call in the script, the last first, and then every call in its functions."""
     script = [each for each in program.statements if not (each.defines or each.imports)]
-    scopes = [[step for each in script for step in steps(each.file, [each.node])]]
+    top = [step for each in script for step in steps(each.file, [each.node])]
+    scopes = [(top, 0)]
     for each in program.statements:
         if isinstance(each.node, ast.FunctionDef):
-            scopes.append(list(steps(each.file, [*_defaults(each.node), *each.node.body])))
-    for scope in scopes:
-        for number, statement in reversed(list(enumerate(scope))):
+            scopes.append(([*top, *steps(each.file, [*_defaults(each.node), *each.node.body])], len(top)))
+    for scope, start in scopes:
+        for number, statement in reversed(list(enumerate(scope))[start:]):
             for node in own_scope(statement.node):
                 if isinstance(node, ast.Call) and (callee(node)[:1].isupper() or callee(node) in factories):
                     yield Site(program, scope[:number], statement, node, factories)

@@ -100,6 +100,8 @@ def _at_safe_sizes(project: Project, name: str, made: Made, hints: Data) -> Tria
     if not (made.keeps_an_old_size() or (_misfits(small.report) and made.has_unknown_sizes())):
         return small
     if isinstance(wide := _made(made.plan.as_written()), Unbuilt):
+        if small.report["verdict"] != "deviates":
+            return small
         said = f"Its code may depend on its widths, and it cannot be built with them.\n{wide.error}"
         return Trial(failure(name, said), made)
     return _trial(project, name, wide, hints)
