@@ -17,8 +17,9 @@ from .channel import ADDITIVE, ATTEND, OPPOSITE, Channel
 from .convention import BATCH_FIRST, IN_HEADS, NONE, SEQUENCE_FIRST, UNBATCHED, Convention, Filler, Source
 from .hints import Hints, likely_lengths, likely_widths
 from .shapes import likely_shapes
+from .tables import table_arguments
 
-SIDE_INPUT = re.compile(r"mask|pad|len(s|gths?)?$|pos|cache|past|bias|label|type|segment|seg_|freq|index", re.I)
+SIDE_INPUT = re.compile(r"mask|pad|len(s|gths?)?$|pos|cache|past|bias|label|type|segment|seg_|freq|index|(^|_)(cos|sin|rope|rotary)(_|$)", re.I)
 PATTERNS = [
     ("x",),
     ("x", "memory"),
@@ -98,7 +99,7 @@ class Search:
         shaped = list(self._shaped(usual))
         if any(len(shape) > 2 for each in shaped[:1] for shape in each.shapes.values()) and self._takes_images():
             yield self._running(shaped), True
-        yield self._running([*plain, *longer]), False
+        yield self._running([*plain, *longer, *self._with_tables(plain)]), False
         yield self._running(self._conventions(distinct_sizes, layouts, other_widths=True)), False
         for conventions in (
             self._conventions(lambda _: replace(usual, memory_length=usual.length), layouts),
@@ -106,6 +107,7 @@ class Search:
             shaped,
             self._in_heads(),
             self._tables(),
+            self._with_all_required(plain),
             *(self._conventions(partial(lambda sizes, _: sizes, sizes), layouts) for sizes in self._odd_sizes(usual)),
             self._conventions(distinct_sizes, layouts, anywhere=True),
         ):
@@ -123,7 +125,8 @@ class Search:
     def _assignments(self, anywhere: bool) -> Iterator[dict[str, str]]:
         free = [name for name, p in self.parameters.items() if name not in self.fixed and p.default in (p.empty, None)]
         free = free if anywhere else [name for name in free if name not in self.unnamed] or free
-        names = [name for name in free if anywhere or name == free[0] or not SIDE_INPUT.search(name)][:7]
+        first = next((name for name in free if not re.search("mask|position_ids", name)), None)
+        names = [name for name in free if anywhere or name == first or not SIDE_INPUT.search(name)][:7]
         for pattern in PATTERNS if names else ():
             for others in itertools.combinations(names[1:], len(pattern) - 1):
                 yield dict(zip((names[0], *others), pattern, strict=True))
@@ -148,6 +151,20 @@ class Search:
                 arguments: dict[str, Source] = {**required, **self.fixed, **streams}
                 by_stream = dict(zip(names, widths, strict=True))
                 yield Convention(self.function, self.parameters, arguments, by_stream, tokens, layout, sizes(width))
+
+    def _with_tables(self, plain: list[Convention]) -> Iterator[Convention]:
+        """A table that has a default is passed only if the call fails without it."""
+        likeliest = [each for each in plain if list(each.widths) == ["x"] and not each.tokens][:4]
+        tables = list(table_arguments(self.module, [name for name in self.parameters if name not in self.fixed]))
+        if tables and not any(self._attempt(each) is None for each in likeliest):
+            yield from (each.given(table) for each in likeliest for table in tables if not table.keys() & each.streams)
+
+    def _with_all_required(self, plain: list[Convention]) -> Iterator[Convention]:
+        """Masks and positions that default to None, and that the module cannot do without."""
+        names = [name for name, each in self.parameters.items() if each.default is None and re.search("mask|pos", name)]
+        parameters = {**self.parameters, **{name: self.parameters[name].replace(default=inspect.Parameter.empty) for name in names}}
+        for each in plain if names else ():
+            yield replace(each, parameters=parameters, arguments=dict.fromkeys(names, NONE) | dict(each.arguments))
 
     def _takes_images(self) -> bool:
         """A convolution would take vectors for one image with no batch axis, so images must be tried first."""
@@ -233,7 +250,7 @@ class Search:
         masks: list[Source] = [
             Channel(site, each, code) for code in (ATTEND, ADDITIVE) for each in axes for site in sites
         ]
-        places = [partial(_places, stream=stream) for stream in convention.tokens]
+        places = [partial(_places, stream=stream) for stream in convention.tokens or ["x"]]
         counted: list[Source] = [Filler(each) for each in places]
         zeros: list[Source] = [Filler(partial(each, step=0)) for each in places]
         shown: list[Source] = [Filler.of(self.example[name])] if name in self.example else []

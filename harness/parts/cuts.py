@@ -9,7 +9,9 @@ from torch import Tensor
 from ..core.compare import COARSE, difference
 from ..tracing.graph import Node
 from ..tracing.trace import Trace
+from .adapters import with_adapters_folded
 from .attention.cut import AttentionCut, find_attentions
+from .attention.sums import with_score_sums_folded
 from .axes import canonical
 from .feedforward.cut import find_feed_forwards
 from .feedforward.experts_cut import find_experts
@@ -57,6 +59,11 @@ class Cuts:
         if difference(matrix @ factors, value.flatten()) > COARSE:
             return None
         return {term: float(factor) for term, factor in zip(terms, factors, strict=True) if factor}
+
+
+def simplified(trace: Trace) -> Trace:
+    """With sums that stand for one projection or one product made into that. The given trace is used up."""
+    return with_score_sums_folded(with_adapters_folded(trace))
 
 
 def cut(trace: Trace, roots: Mapping[Node, str] | None = None) -> Cuts:

@@ -8,8 +8,7 @@ from ..calling.search import distinct_sizes
 from ..calling.tokens import lookup
 from ..core.case import Case, Sizes
 from ..core.causes import NOTHING_KNOWN, UNREADABLE, Cause, Finding
-from ..parts.adapters import with_adapters_folded
-from ..parts.cuts import cut
+from ..parts.cuts import cut, simplified
 from ..parts.feedforward.cut import FeedForwardCut
 from ..parts.feedforward.experts_cut import ExpertsCut
 from ..parts.head import read_head
@@ -120,7 +119,7 @@ def read(borrowed: Borrowed, convention: Convention, hints: Hints) -> Reading:
 
 
 def wiring_of(borrowed: Borrowed, call: Call, case: Case, fresh: bool = True) -> Wiring:
-    cuts = cut(with_adapters_folded(traced(borrowed, call, case, fresh)))
+    cuts = cut(simplified(traced(borrowed, call, case, fresh)))
     return read_wiring(cuts, read_parts(cuts, borrowed.module))
 
 

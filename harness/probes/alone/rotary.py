@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ...calling.hints import likely_widths
+from ...calling.tables import AXES, SPREADS, angles
 from ...core.case import Case
 from ...core.measured import Measured
 from ...core.subject import Subject
@@ -31,17 +32,6 @@ LAYOUTS: dict[str, tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]]
     "[batch, position, head, feature]": (lambda x: x.transpose(1, 2), lambda x: x.transpose(1, 2)),
     "[batch, position, feature]": (lambda x: x.flatten(0, 1), lambda x: x.unflatten(0, (BATCH, HEADS))),
 }
-SPREADS: list[Callable[[Tensor], Tensor]] = [
-    lambda a: a.repeat(1, 2),
-    lambda a: a,
-    lambda a: a.repeat_interleave(2, -1),
-]
-AXES: list[Callable[[Tensor], Tensor]] = [
-    lambda a: a,
-    lambda a: a[None],
-    lambda a: a[:, None],
-    lambda a: a[None, :, None],
-]
 VECTORS = object()  # stands for the queries or the keys
 NAMED_SO = re.compile("rot|rope|freqs", re.I).search
 
@@ -69,8 +59,7 @@ def read_rotary_alone(borrowed: Borrowed) -> Alone | None:
 def _attempts(borrowed: Borrowed) -> Iterator[Attempt]:
     tried = set()
     for width in dict.fromkeys(size * by for size in likely_widths(borrowed.module)[:3] for by in (1, 2)):
-        angles = torch.arange(LENGTH)[:, None] * 10_000 ** -(torch.arange(0, width, 2) / width)
-        for table in (axes(spread(angles)) for spread in SPREADS for axes in AXES if width % 2 == 0 and width <= 512):
+        for table in (axes(spread(angles(LENGTH, width))) for spread in SPREADS for axes in AXES if width % 2 == 0 and width <= 512):
             choices = {
                 "^_?(freqs_)?cos": [table.cos()],
                 "^_?(freqs_)?sin": [table.sin()],

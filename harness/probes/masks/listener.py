@@ -9,12 +9,12 @@ from torch import Tensor
 
 from ...core.case import SITES, additive, blocked
 from ...core.formula import Attention, Reach
-from ...parts.adapters import with_adapters_folded
 from ...parts.attention.cut import AttentionCut, find_attentions
 from ...parts.attention.features import read_features
 from ...parts.attention.grid import weighing_of
 from ...parts.attention.mask import Hiding, hiding_of, reaches
 from ...parts.attention.read import MISREAD, site_of
+from ...parts.cuts import simplified
 from ...parts.fit import ways
 from ...parts.flow import Flow, flow_of
 from ...parts.part import Deviation, Part, Picture
@@ -49,7 +49,7 @@ class Answer:
 
 def hidings(attentions: list[Part], trace: Trace) -> list[tuple[Hiding, tuple[Node, ...]]] | None:
     """What the same attentions hide in another pass, and the calls that do it. None if they are not found again."""
-    flow = flow_of(with_adapters_folded(trace))
+    flow = flow_of(simplified(trace))
     cuts = list(find_attentions(flow, flow.live))
     try:
         return [_hiding(flow, cut, part) for part, cut in zip(attentions, cuts, strict=True)]
