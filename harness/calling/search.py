@@ -19,7 +19,10 @@ from .hints import Hints, likely_lengths, likely_widths
 from .shapes import likely_shapes
 from .tables import table_arguments
 
-SIDE_INPUT = re.compile(r"mask|pad|len(s|gths?)?$|pos|cache|past|bias|label|type|segment|seg_|freq|index|(^|_)(cos|sin|rope|rotary)(_|$)", re.I)
+SIDE_INPUT = re.compile(
+    r"mask|pad|len(s|gths?)?$|pos|cache|past|bias|label|type|segment|seg_|freq|index|(^|_)(cos|sin|rope|rotary)(_|$)",
+    re.I,
+)
 PATTERNS = [
     ("x",),
     ("x", "memory"),
@@ -162,7 +165,10 @@ class Search:
     def _with_all_required(self, plain: list[Convention]) -> Iterator[Convention]:
         """Masks and positions that default to None, and that the module cannot do without."""
         names = [name for name, each in self.parameters.items() if each.default is None and re.search("mask|pos", name)]
-        parameters = {**self.parameters, **{name: self.parameters[name].replace(default=inspect.Parameter.empty) for name in names}}
+        parameters = {
+            **self.parameters,
+            **{name: self.parameters[name].replace(default=inspect.Parameter.empty) for name in names},
+        }
         for each in plain if names else ():
             yield replace(each, parameters=parameters, arguments=dict.fromkeys(names, NONE) | dict(each.arguments))
 

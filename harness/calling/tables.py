@@ -38,7 +38,9 @@ def angles(length: int, width: int) -> Tensor:
 
 def table_arguments(module: nn.Module, names: Iterable[str]) -> Iterator[dict[str, Filler]]:
     """Each usual way to fill those of the names that ask for such a table."""
-    forms = {name: own for name in names if (own := next((f for p, f in FORMS.items() if re.search(p, name, re.I)), []))}
+    forms = {
+        name: own for name in names if (own := next((f for p, f in FORMS.items() if re.search(p, name, re.I)), []))
+    }
     widths = dict.fromkeys(value for name, value in stated(module) if STATES_HEAD_WIDTH(name) and value % 2 == 0)
     for width in widths if forms else ():
         for number in range(max(map(len, forms.values()))):

@@ -13,7 +13,7 @@ def slot_of(node: Node) -> Slot:
     """
     if node.parameter is not None:
         return Slot((node.parameter,))
-    return _rows(node) or _picked(node) or Slot((node.value.contiguous(),))
+    return _rows(node) or _picked(node) or Slot((node.value.clone(memory_format=torch.contiguous_format),))
 
 
 def _rows(node: Node) -> Slot | None:

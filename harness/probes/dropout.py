@@ -65,7 +65,7 @@ def dropout_faults(borrowed: Borrowed, call: Call, evaluating: Trace) -> Iterato
         softmaxes = [node for node in between([site.score], [site.shares]) if node.op == "softmax"]
         if dropped := [node for node in between([site.score], softmaxes) if node in trained.dropouts]:
             yield ON_SCORES.seen("", "Observed in training mode: the softmax reads its result.", [dropped[0].place])
-    for random in {node.place: node for node in draws(trained) }.values() if not draws(evaluating) else ():
+    for random in {node.place: node for node in draws(trained)}.values() if not draws(evaluating) else ():
         yield from _rescaling(random)
 
 

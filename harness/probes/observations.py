@@ -22,7 +22,18 @@ from ..wiring.reading import Reading
 from . import behaviour, parameters
 from .dropout import dropout_faults
 
-ACROSS_POSITIONS = {"conv1d", "cumsum", "stack", "setitem", "lstm", "gru", "rnn_tanh", "rnn_relu", "fft_fft", "fft_fft2"}
+ACROSS_POSITIONS = {
+    "conv1d",
+    "cumsum",
+    "stack",
+    "setitem",
+    "lstm",
+    "gru",
+    "rnn_tanh",
+    "rnn_relu",
+    "fft_fft",
+    "fft_fft2",
+}
 STATES_HEADS = re.compile(r"(n|num|nb|number)?_?(of_)?(attention_|attn_)?heads?(_num|_count)?|h", re.I).fullmatch
 
 
@@ -57,7 +68,9 @@ def _padded(convention: Convention, seed: int) -> Case:
     case = convention.case(seed)
     streams = {SITES[each.site][1] for each in convention.channels.values() if each.padding}
     lengths = {stream: case.sizes.of(stream) for stream in streams}
-    return case.with_masks({s: (torch.arange(n) >= max(n - seed, 1)).expand(len(case.x), -1) for s, n in lengths.items()})
+    return case.with_masks(
+        {s: (torch.arange(n) >= max(n - seed, 1)).expand(len(case.x), -1) for s, n in lengths.items()}
+    )
 
 
 def _head_counts(borrowed: Borrowed, reading: Reading, hint: int | None) -> Iterator[Finding]:

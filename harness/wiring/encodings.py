@@ -51,7 +51,9 @@ def in_front(
         others = convention.case(0, replace(convention.sizes, batch=len(case.x))).inputs
         return ends.run(convention, Case(others | {stream: case.x}))
 
-    return _read(borrowed, convention, stream, call, front.placed.size // whole.case.inputs[stream].shape[:2].numel(), due_in)
+    return _read(
+        borrowed, convention, stream, call, front.placed.size // whole.case.inputs[stream].shape[:2].numel(), due_in
+    )
 
 
 def alone(

@@ -14,7 +14,7 @@ from ..parts.flow import Cut
 from ..parts.norm.cut import STATISTICS, WHOLE_NORMS, NormCut
 from ..parts.projection import is_weighted
 from ..tracing.graph import Node, ancestors
-from ..tracing.ops import KEEPS_VALUES, PRODUCTS
+from ..tracing.ops import KEEPS_VALUES, MOVES, PRODUCTS
 from ..tracing.trace import Trace
 
 ARITHMETIC = {"add", "sub", "mul", "div", "copy"}
@@ -66,15 +66,29 @@ def _gates(trace: Trace, start: Node) -> tuple[list[Node], list[Node]]:
     for node, read_until in flow.items():
         if node.within or (attention and all(node.index >= each.index for each in projections)):
             break
-        if node.op in STATISTICS | WHOLE_NORMS or any(child.op in STATISTICS for child in node.children if node.op == "pow"):
+        if node.op in STATISTICS | WHOLE_NORMS or any(
+            child.op in STATISTICS for child in node.children if node.op == "pow"
+        ):
             norms.append(node)
         joins = sum(parent in flow for parent in node.parents) > 1
-        if (joins and any(each.index < node.index for each in projections) and node.op == "add") or (norms and not attention):
+        if (joins and any(each.index < node.index for each in projections) and node.op == "add") or (
+            norms and not attention
+        ):
             break  # a residual connection: the layers have begun
-        if reach <= node.index and node.op not in KEEPS_VALUES and canonical(node, sizes) is not None:
+        if (
+            reach <= node.index
+            and (node.op not in KEEPS_VALUES or _puts_features_last(node))
+            and canonical(node, sizes) is not None
+        ):
             gates.append(node)
         reach = max(reach, read_until)
     return gates, norms
+
+
+def _puts_features_last(node: Node) -> bool:
+    """As after a convolution."""
+    before = node.parents[0].value.shape if node.parents else ()
+    return node.op in MOVES and len(before) == node.value.ndim == 3 and before[-1] != node.value.shape[-1]
 
 
 def is_cut_into_patches(front: Front) -> bool:

@@ -53,7 +53,9 @@ class Splice(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
-        if (op := name_of(func)) not in self.ops or type(result) is not Tensor:  # a trace holds no call that gives a parameter
+        if (op := name_of(func)) not in self.ops or type(
+            result
+        ) is not Tensor:  # a trace holds no call that gives a parameter
             return result
         call = op, here(self.paths)
         point = self.points.get((*call, self.seen[call]))

@@ -100,7 +100,11 @@ def measure_merge(flow: Flow, cut: AttentionCut) -> Merging | Found:
             form, more = inner_norm(norm, "the attention")
             skipped[norm.end], found = norm.source, found + more + Found(steps=(MergedNorm(form or Norm()),))
     origins = origins_of(piece(gathers, [end], skipped).flat, sum(each.size for each in gathers))
-    if origins and not origins.mixes and difference(origins.factor[:, 0], origins.factor[:1, 0].expand(end.size)) < 1e-9:
+    if (
+        origins
+        and not origins.mixes
+        and difference(origins.factor[:, 0], origins.factor[:1, 0].expand(end.size)) < 1e-9
+    ):
         return Merging(origins[cut.last.rows], gates, found, nodes)
     if sum(each.size for each in gathers) == end.size and any(node.op == "mean" for node in nodes[:2]):
         return fault(MERGE, "by averaging them", nodes, OBSERVED)

@@ -87,7 +87,9 @@ def _attempt(read: Callable[[], Found], nodes: list[Node]) -> Found:
         return _unknown(error, nodes)
 
 
-def _read_weighing(flow: Flow, part: Part, features: Features, weighing: Weighing, scalars: Collection[int]) -> tuple[Inside | None, Found]:
+def _read_weighing(
+    flow: Flow, part: Part, features: Features, weighing: Weighing, scalars: Collection[int]
+) -> tuple[Inside | None, Found]:
     cut, layout = part.cut, features.layout
     assert isinstance(cut, AttentionCut)
     nodes = [*weighing.scoring.nodes] or [cut.sites[0].score]
@@ -107,7 +109,9 @@ def _read_weighing(flow: Flow, part: Part, features: Features, weighing: Weighin
     return inside if layout.along_sentence else None, found
 
 
-def _read_factors(part: Part, features: Features, weighing: Weighing, hiding: Hiding, factor: float | None, scalars: Collection[int]) -> Found:
+def _read_factors(
+    part: Part, features: Features, weighing: Weighing, hiding: Hiding, factor: float | None, scalars: Collection[int]
+) -> Found:
     """The softmax, and the constants before and after it."""
     cut, head = part.cut, features.layout.q.columns.index.shape[2]
     assert isinstance(cut, AttentionCut)

@@ -44,7 +44,12 @@ def _joined(total: Node, halves: tuple[Node, ...]) -> list[Node]:
         return made
 
     left, right = (
-        node("cat", partial(_side_by_side, rows=[each[side] for each in rows], side=side), tuple(each.operands[side] for each in products), 0.5)
+        node(
+            "cat",
+            partial(_side_by_side, rows=[each[side] for each in rows], side=side),
+            tuple(each.operands[side] for each in products),
+            0.5,
+        )
         for side in (0, 1)
     )
     product = node("matmul", partial(torch.matmul), (left, right), 0.25)

@@ -28,7 +28,11 @@ def find_experts(flow: Flow, free: Mapping[Node, None]) -> Iterator[ExpertsCut]:
         if router.node in taken or not (choices and small) or router.width == router.rows.shape[-1]:
             continue
         if end := _end(flow, router, free):
-            nodes = [node for node in between([unmoved(router.source)], [end]) if node in free and unmoved(node) is not unmoved(router.source)]
+            nodes = [
+                node
+                for node in between([unmoved(router.source)], [end])
+                if node in free and unmoved(node) is not unmoved(router.source)
+            ]
             taken |= {*nodes}
             if sum(node.op in WEIGHTED for node in nodes) > 2:
                 yield ExpertsCut(nodes, canonical(end, flow.sizes), router, choices, end)

@@ -41,7 +41,9 @@ def read_feed_forward(flow: Flow, cut: FeedForwardCut) -> Part:
     norms = [norm for norm in find_norms(flow, cut.core) if norm.end.size == last.source.size][-1:]
     skipped = {each.biased: each.node for each in cut.firsts if each.biased} | {each.end: each.source for each in norms}
     hidden = hidden_between({each.node: each.layout for each in cut.firsts}, last.source, last.rows, skipped)
-    learned = [each for node in hidden.piece.nodes if _is_own(node, cut, norms) for each in node.parents if each.weighty]
+    learned = [
+        each for node in hidden.piece.nodes if _is_own(node, cut, norms) for each in node.parents if each.weighty
+    ]
     try:
         if not all(torch.equal(each.x, first.x) for each in cut.firsts):
             raise Unknown("a gate that reads another input")
@@ -51,7 +53,9 @@ def read_feed_forward(flow: Flow, cut: FeedForwardCut) -> Part:
     except Unknown as what:
         return Part(cut, Sort.FF, sources, found=unknown(what))
     # A learned slope of the activation is measured, so it counts as computed.
-    found += Found(slots=last.slots("out") | {f"activation.{n}": Slot((each.value.flatten(),)) for n, each in enumerate(learned)})
+    found += Found(
+        slots=last.slots("out") | {f"activation.{n}": Slot((each.value.flatten(),)) for n, each in enumerate(learned)}
+    )
     for norm in norms:
         own, more = inner_norm(norm, "the feed-forward")
         form, found = Normed(form, own or Norm()), found + more

@@ -72,7 +72,8 @@ def _read(borrowed: Borrowed, build: Builder, padding: Tensor) -> list[Alone]:
         weak = [WEAK_FILL.seen(f"get {blocking:g} added", "Observed in the mask.", _place(borrowed))] * (
             is_added and bool(blocking > FIRM)
         )
-        for what in (what for what, pattern in sound.items() if matches(pattern)):
+        misjoined = torch.equal(hidden(padding), keys & later)  # at the real queries it looks like a padding mask
+        for what in (what for what, pattern in sound.items() if matches(pattern) and not misjoined):
             subject = _subject(borrowed, hidden, "padding" in what, "future" in what)
             found.append(Alone(subject, tuple(weak), (f"a mask that hides {what}", sense)))
         for cause, detail, pattern in faulty:

@@ -59,7 +59,12 @@ def read_rotary_alone(borrowed: Borrowed) -> Alone | None:
 def _attempts(borrowed: Borrowed) -> Iterator[Attempt]:
     tried = set()
     for width in dict.fromkeys(size * by for size in likely_widths(borrowed.module)[:3] for by in (1, 2)):
-        for table in (axes(spread(angles(LENGTH, width))) for spread in SPREADS for axes in AXES if width % 2 == 0 and width <= 512):
+        for table in (
+            axes(spread(angles(LENGTH, width)))
+            for spread in SPREADS
+            for axes in AXES
+            if width % 2 == 0 and width <= 512
+        ):
             choices = {
                 "^_?(freqs_)?cos": [table.cos()],
                 "^_?(freqs_)?sin": [table.sin()],

@@ -178,6 +178,7 @@ class _Search:
 
     def _judge_idle(self, ranks: dict[str, int]) -> None:
         short = [site for site in self.sites if site not in self.padded or site not in self.ordered]
+        short = [site for site in short if SITES[site][1] not in self.convention.shapes]  # no mask over vectors fits it
         alone = {each.site for each in self.convention.channels.values() if each.padding and not each.pairs}
         for name, rank in ranks.items():
             if FOR_CROSS.search(name) and "cross" not in self.sites:
@@ -244,6 +245,10 @@ class _Search:
         keyed = {SITES[site][1] for site in self.padded}
         for site in self.sites:
             hidden_anyway = site == "self" and (site in self.ordered or "cross" in self.sites)
-            if site not in self.padded and not hidden_anyway and (SITES[site][1] in keyed or (is_padded and SITES[site][1] in self.convention.tokens)):
+            if (
+                site not in self.padded
+                and not hidden_anyway
+                and (SITES[site][1] in keyed or (is_padded and SITES[site][1] in self.convention.tokens))
+            ):
                 evidence = "Observed: no argument and no id keeps it from attending to padded keys."
                 self._say(causes.UNMASKED, self._at([site]), WORDS[site], evidence)
