@@ -45,9 +45,9 @@ def table_arguments(module: nn.Module, names: Iterable[str]) -> Iterator[dict[st
     for width in widths if forms else ():
         for number in range(max(map(len, forms.values()))):
             for spread, axes in ((spread, axes) for axes in AXES[:3] for spread in SPREADS):
-                make = partial(_table, width=width, arrange=lambda a, s=spread, x=axes: x(s(a)))
+                make = partial(_table, width=width, spread=spread, axes=axes)
                 yield {name: Filler(partial(make, form=own[number % len(own)])) for name, own in forms.items()}
 
 
-def _table(case: Case, width: int, arrange: Change, form: Callable[[Tensor], Any]) -> Any:
-    return form(arrange(angles(case.sizes.length, width)))
+def _table(case: Case, width: int, spread: Change, axes: Change, form: Callable[[Tensor], Any]) -> Any:
+    return form(axes(spread(angles(case.sizes.length, width))))

@@ -70,6 +70,7 @@ def _part(stage: Stage, weights: Weights, subject: Subject) -> nn.Module:
     if isinstance(form, FeedForward):
         hidden, width = weights["in.weight"].shape
         return nn.ModuleDict({"in": nn.Linear(width, hidden), "out": nn.Linear(hidden, width)})
+    assert isinstance(form, Attention)
     width, kdim, vdim = (weights[f"{name}.weight"].shape[1] for name in "qkv")
     return nn.MultiheadAttention(
         width,

@@ -1,4 +1,4 @@
-"""Search for the formula that reproduces a norm or a table: fewest deviations first, constants solved rather than listed."""
+"""Search for the formula that reproduces a norm or a table: fewest deviations first, constants solved for."""
 
 import itertools
 import math

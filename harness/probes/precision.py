@@ -34,7 +34,8 @@ NOT_FINITE = Cause(
 )
 # How torch says that a kernel or a device is missing here.
 LACKING = re.compile(
-    r"not implemented for|unsupported dtype|(?<!mixed dtype \()\b(cpu|cuda|mps|xpu|mkldnn|onednn)\b|multiple of 16 bytes",
+    r"not implemented for|unsupported dtype|multiple of 16 bytes"
+    r"|(?<!mixed dtype \()\b(cpu|cuda|mps|xpu|mkldnn|onednn)\b",
     re.I,
 ).search
 

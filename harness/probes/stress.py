@@ -39,7 +39,7 @@ class Stressed:
 
 
 def stress(borrowed: Borrowed, reading: Reading, masks: Masks, any_length: bool, faults: list[Finding]) -> Stressed:
-    """`faults` holds the findings so far. A fault that mixes rows or positions would show again under every condition."""
+    """`faults` holds the findings so far. One that mixes rows or positions would show again everywhere."""
     convention = masks.convention
     sizes, layers = convention.sizes, layers_subject(borrowed, reading, masks)
     if any(each.severity == "fault" and not each.cause.local for each in faults) or convention.is_size_bound:

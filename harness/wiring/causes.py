@@ -125,7 +125,7 @@ STRAY_ACTIVATION = Cause(
 )
 SCRAMBLED = Cause(
     "layout.reshape",
-    "A reshape from {one order of axes to another} stands where a transpose is needed, so rows, positions or features are mixed.",
+    "A reshape from {one shape to another} stands where a transpose is needed, so rows or positions are mixed.",
     "Every vector should stay with its row and its position.",
     "Use `transpose` or `permute` to exchange axes.",
     explains=("unexplained", "unchecked.unreadable", "mask.ignored", "unchecked.mask", "positions.numbering"),

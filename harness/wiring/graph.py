@@ -55,21 +55,17 @@ class Graph:
 
 def graph_of(cuts: Cuts, parts: list[Part]) -> Graph:
     by_cut, output = {part.cut: part for part in parts}, cuts.flow.trace.output
-    known: dict[tuple[object, ...], tuple[Tensor | None, Mix | None]] = {}
 
     def mix_of(node: Node, value: Tensor | None) -> Mix | None:
-        key = (cuts.origins.get(node),)
-        if key not in known or value is None or known[key][0] is None or not value.equal(known[key][0]):  # type: ignore[arg-type]
-            mix = cuts.mix(node, value)
-            known[key] = value, mix and {t if isinstance(t, str) else by_cut[t]: roundest(by) for t, by in mix.items()}
-        return known[key][1] or None
+        mix = cuts.mix(node, value) or {}
+        return {term if isinstance(term, str) else by_cut[term]: roundest(by) for term, by in mix.items()} or None
 
     inputs = {part: [mix_of(*source) for source in part.sources] for part in parts}
     return Graph(cuts, inputs, mix_of(output, canonical(output, cuts.flow.sizes)), frozenset(ancestors([output])))
 
 
 def with_output_norms_folded(graph: Graph) -> Graph:
-    """A norm that reads one sublayer alone, and is only ever added to something, counts as that sublayer's last step."""
+    """A norm that reads one sublayer alone, and is only ever added to something, counts as a part of it."""
     for norm in [part for part in graph.inputs if part.sort is Sort.NORM]:
         (sublayer, *others), uses = graph.input(norm) or [None], [mix for mix in graph.mixes if norm in mix]
         alone = isinstance(sublayer, Part) and sublayer.sort is not Sort.NORM and not others

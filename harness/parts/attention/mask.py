@@ -151,7 +151,7 @@ def reaches(hidden: Tensor, known: Tensor) -> list[Reach]:
     seen = (~hidden & known).any(0).any(0)
     found = [Reach(), Reach(from_the_end=True)]
     for from_the_end in (False, True) if seen.any() else ():
-        window = int(distances(*seen.shape, from_the_end)[seen].abs().max()) + 1
+        window = int(distances(len(seen), seen.shape[1], from_the_end)[seen].abs().max()) + 1
         found += [Reach(causal, window, None, from_the_end) for causal in (True, False) if window > 1]
         found += [Reach(causal, None, window, from_the_end) for causal in (True, False) if window > 1]
     return found

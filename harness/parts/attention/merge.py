@@ -1,5 +1,6 @@
 """From the weights to the output projection: each query's weighted values, side by side, and perhaps gated."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -20,7 +21,7 @@ from .heads import OBSERVED
 from .operands import coordinates
 from .softmax import FORMULA
 
-GATES = {"sigmoid": torch.sigmoid, "silu": F.silu, "softplus": F.softplus}
+GATES: dict[str, Callable[[Tensor], Tensor]] = {"sigmoid": torch.sigmoid, "silu": F.silu, "softplus": F.softplus}
 
 GATE = design("attention.gated", "The heads' results are scaled by {a gate} before the output projection.", at=("mul",))
 MERGE = Cause(

@@ -36,7 +36,7 @@ class Rows:
 
     @property
     def features(self) -> Tensor:
-        used = self.columns.index.unique()
+        used: Tensor = self.columns.index.unique()
         return used[used >= 0]
 
 

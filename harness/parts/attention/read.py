@@ -95,7 +95,7 @@ def _read_weighing(
     nodes = [*weighing.scoring.nodes] or [cut.sites[0].score]
     try:
         factor, cap = read_scoring(weighing)
-        hiding = hiding_of(weighing, factor or 1.0, cap and cap.limit)
+        hiding = hiding_of(weighing, factor or 1.0, cap.limit if cap else None)
     except MISREAD as error:
         return None, _unknown(error, nodes)
     found = describe_cap(cap, nodes)
@@ -105,7 +105,7 @@ def _read_weighing(
         found += _attempt(partial(read_built_in, hiding, given, weighing), nodes)
         found += _attempt(partial(read_bias, flow, weighing, hiding), nodes)
     found += _attempt(partial(_read_factors, part, features, weighing, hiding, factor, scalars), nodes)
-    inside = Inside(features, weighing, hiding, factor or 1.0, cap and cap.limit)
+    inside = Inside(features, weighing, hiding, factor or 1.0, cap.limit if cap else None)
     return inside if layout.along_sentence else None, found
 
 

@@ -141,7 +141,8 @@ def _candidates(values: Tensor, bounds: list[float]) -> Iterator[tuple[Function,
     yield F.relu, unchanged, NO_ACTIVATION, ""
     yield from ((each, each, None, "") for each in (leaky, swish, _xielu(values, at)))
     lows, highs = [-torch.inf, *bounds], [torch.inf, *bounds, float(values[-1])]
-    for function in *NAMED.values(), swish:
+    functions: list[Function] = [*NAMED.values(), swish]
+    for function in functions:
         for low, high, first in ((a, b, c) for a in lows for b in highs for c in (True, False) if a < b):
             clamped = Clamped(function, low, high, first)
             if low > 0 or high < 0:

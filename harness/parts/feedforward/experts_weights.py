@@ -85,7 +85,7 @@ def read_feed_forwards(
     inside = f"{home_of(cut.nodes)}.".lstrip(".")
     own_members = {name.removeprefix(inside): member for name, member in members.items() if name.startswith(inside)}
     family = Family(own_members, cut.router.width)
-    expert, shared, found = None, [], Found()
+    expert, shared, found = None, list[PerPosition](), Found()
     for last in (products[node] for node in lasts):
         routed = family.has(last.weight)
         if routed and expert:

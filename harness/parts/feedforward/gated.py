@@ -1,6 +1,6 @@
 """The gated feed-forward: down(activation(gate x) * up x)."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -26,7 +26,7 @@ MISPLACED = Cause(
     at=("silu", "gelu", "relu", "sigmoid"),
     local=True,
 )
-SLIPS = {
+SLIPS: dict[str, Callable[[Function, Tensor, Tensor], Tensor]] = {
     "activation(gate * up): the bracket is misplaced": lambda f, gate, up: f(gate * up),
     "activation(gate) + up, a sum for a product": lambda f, gate, up: f(gate) + up,
     "activation(gate + up)": lambda f, gate, up: f(gate + up),

@@ -15,11 +15,18 @@ from ...parts.attention.mask import CAUSAL_SHAPE, FIRM, MISSHAPEN, WEAK_FILL
 from ...tracing.borrow import Borrowed
 from ...tracing.ops import REFUSALS, Widen
 from ..masks.causes import JOINED, QUERY_AXIS
-from .calls import Alone, argument_lists, results_of
+from .calls import Alone, Choices, argument_lists, results_of
 
 SIZES = Sizes(3, 7, 7)
 LENGTH, PAD = object(), object()  # stand for what each call fills in
-CHOICES = {"device": ["cpu"], "dtype": [torch.float64], "pad.*(id|tok|val)|^pad$": [PAD], "batch": [SIZES.batch]}
+CHOICES: Choices = {
+    "device": ["cpu"],
+    "dtype": [torch.float64],
+    "pad.*(id|tok|val)|^pad$": [PAD],
+    "batch": [SIZES.batch],
+    "lens|lengths": ["lengths"],
+    "": [LENGTH, "ids"],
+}
 Builder = Callable[[Tensor], Tensor]  # from padding [batch, length] to the mask as it is built
 
 
@@ -40,7 +47,7 @@ def _builders(borrowed: Borrowed) -> Iterator[Builder]:
         with Widen():
             return results_of(borrowed.module, {name: filled.get(each, each) for name, each in arguments.items()})[0]
 
-    for arguments in argument_lists(borrowed.module, CHOICES | {"lens|lengths": ["lengths"], "": [LENGTH, "ids"]}):
+    for arguments in argument_lists(borrowed.module, CHOICES):
         for pad_id in range(3):
             yield lambda padding, arguments=arguments, pad_id=pad_id: build(arguments, pad_id, padding)  # type: ignore[misc]
 

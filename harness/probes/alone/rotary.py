@@ -24,7 +24,7 @@ from ...tracing.ops import REFUSALS
 from ...tracing.origins import Origins, origins_of
 from ...tracing.trace import traced
 from ..measures import dense
-from .calls import Alone, argument_lists, results_of
+from .calls import Alone, Choices, argument_lists, results_of
 
 BATCH, HEADS, LENGTH = 2, 3, 7
 LAYOUTS: dict[str, tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]]] = {  # to it, and back
@@ -65,7 +65,7 @@ def _attempts(borrowed: Borrowed) -> Iterator[Attempt]:
             for axes in AXES
             if width % 2 == 0 and width <= 512
         ):
-            choices = {
+            choices: Choices = {
                 "^_?(freqs_)?cos": [table.cos()],
                 "^_?(freqs_)?sin": [table.sin()],
                 "cis|freq|complex|angle|rope|emb$": [torch.polar(torch.ones_like(table), table), table],
