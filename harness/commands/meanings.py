@@ -13,7 +13,8 @@ from .sizes import COUNT, HIDDEN, INNER, SIZE
 SPELLINGS = {  # in lower case, without underscores. The first that matches
     "key heads": f"{COUNT}(kv|keyvalue|key|local)(heads?|groups)|kvnheads|{COUNT}querygroups|heads?kv",
     "heads": f"{COUNT}(q|query)heads?|heads?(number|cnt)|multihead",
-    "head width": f"d(queries|keys|values)|(d|dim|size)perhead|(attn|attention)head{SIZE}|(qk|k|v|kv)(dim|size)|dhead{SIZE}?",
+    "head width": "d(queries|keys|values)|(d|dim|size)perhead|"
+    f"(attn|attention)head{SIZE}|(qk|k|v|kv)(dim|size)|dhead{SIZE}?",
     "width": f"{HIDDEN}state{SIZE}|(d|dim)emb(ed)?(dim)?|(trans|transformer|state){SIZE}|(n|num)(units|dim)",
     "inner": f"(d|dim)?(innerhid|ffn?hidden|ffn?inner|ffwd|fwd|pwff)({SIZE})?|(moe|shared){INNER}{SIZE}",
     "layers": f"{COUNT}(encoders|decoders|stacks?)|(layers?|blocks?)(num|number)|nlayer|nlay",

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
+import torch.fx.experimental.symbolic_shapes  # autograd imports it on first use, which would be once in each job
 
 from .. import runner
 from ..judging.likeness import differences, outline
