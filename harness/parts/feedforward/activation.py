@@ -65,6 +65,14 @@ RESCALED = Cause(
     at=("mul", "div", "last"),
     local=True,
 )
+SILU_DIVIDES = Cause(
+    "feedforward.silu-divides",
+    "The feed-forward's activation is x / sigmoid(x), which grows without bound below zero.",
+    "SiLU is x * sigmoid(x), or x / (1 + exp(-x)).",
+    "Multiply by the sigmoid, or call `F.silu`.",
+    at=("div",),
+    local=True,
+)
 
 
 @dataclass(frozen=True)
@@ -121,7 +129,10 @@ def name_of(function: Function) -> str:
 
 def error_of(function: Function, values: Tensor) -> float:
     """At each sample by its own size, or the far ones would drown the near ones."""
-    return float(((function(SAMPLES) - values).abs() / (1 + values.abs())).nan_to_num(torch.inf).max())
+    expected = function(SAMPLES)
+    errors = (expected - values).abs() / (1 + values.abs())
+    errors[expected == values] = 0  # where both overflow alike, their difference is NaN
+    return float(errors.nan_to_num(torch.inf).max())
 
 
 def explain_activation(values: Tensor, bounds: list[float]) -> tuple[Function, Found] | None:
@@ -139,6 +150,7 @@ def _candidates(values: Tensor, bounds: list[float]) -> Iterator[tuple[Function,
     swish = Swish(roundest(float(torch.logit(values[at] / SAMPLES[at]) / SAMPLES[at]), 1e-9))
     yield from ((each, each, None, "") for each in NAMED.values())
     yield F.relu, unchanged, NO_ACTIVATION, ""
+    yield F.silu, _over_sigmoid, SILU_DIVIDES, ""
     yield from ((each, each, None, "") for each in (leaky, swish, _xielu(values, at)))
     lows, highs = [-torch.inf, *bounds], [torch.inf, *bounds, float(values[-1])]
     functions: list[Function] = [*NAMED.values(), swish]
@@ -159,6 +171,10 @@ def _xielu(values: Tensor, at: int) -> XIELU:
     above = float((far - near) / (SAMPLES[at + 4] - SAMPLES[at]))
     slope = float(near - above * SAMPLES[at])
     return XIELU(above, float((values[0] - slope * SAMPLES[0]) / (SAMPLES[0].expm1() - SAMPLES[0])), slope)
+
+
+def _over_sigmoid(x: Tensor) -> Tensor:
+    return x / torch.sigmoid(x)
 
 
 def _twice(function: Function, x: Tensor) -> Tensor:
