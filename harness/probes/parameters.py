@@ -117,7 +117,8 @@ def unused(borrowed: Borrowed, reading: Reading) -> Iterator[Finding]:
     one_table = len(set(map(id, tables))) < len(tables)  # source and target are looked up in the same embedding
     # What is not understood may need its parameters for other inputs.
     chooses = any(node.op in CHOICES and node.streams and not node.is_real for node in trace.nodes)
-    doubtful = not all(part.found.is_whole for part in reading.parts) or (chooses and not reading.is_whole)
+    live = [part for part in reading.parts if reading.wiring and reading.wiring.graph.is_live(part)]
+    doubtful = not all(part.found.is_whole for part in live) or (chooses and not reading.is_whole)
     sublayers = [part for part in reading.parts if part.sort is not Sort.NORM]
     layers = {common_path([a.path, b.path]) for a, b in pairwise(sublayers) if a.attends and b.sort is Sort.FF} - {""}
     layer_types = {type(parts[path]) for path in layers if path in parts}

@@ -26,7 +26,7 @@ from .masks.read import Masks
 from .sizes import lengths_to_try
 from .subject import knows_places, layers_subject, widened
 
-SMALL = 5_000_000  # parameters; a larger module gets one long call instead of several
+SMALL = 1_000_000  # parameters; a larger module gets one long call instead of several
 
 
 @dataclass(frozen=True)

@@ -144,7 +144,7 @@ class Recorder(TorchFunctionMode):
             self._sharing[_storage(node.value)].append(node)
         self._indexed = len(self.nodes)
         for node in self._sharing.pop(_storage(overwritten), []):
-            node.value = node.value.clone()
+            node.value = node.value.clone() if node.parameter is None else node.value  # it may be being initialised
 
 
 def _value_parents(op: str, read: tuple[Node, ...]) -> tuple[Node, ...]:

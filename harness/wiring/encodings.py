@@ -30,6 +30,8 @@ class Encoding:
     @property
     def adds_positions(self) -> bool:
         """As opposed to scaling the words and nothing more."""
+        if any(each.cause.blocks for each in self.findings):
+            return False
         return bool(self.positions.table.any()) or any(each.severity == "fault" for each in self.findings)
 
     @property

@@ -62,7 +62,7 @@ def _gates(trace: Trace, start: Node) -> tuple[list[Node], list[Node]]:
             flow |= dict.fromkeys([*parents, node], node.index)
     attention = next(filter(is_product, flow), None)
     projections = [node for node in flow if attention and node.index < attention.index and is_weighted(node)]
-    gates, norms, reach = [], [], 0.0
+    gates, norms, reach, branched = [], [], 0.0, False
     for node, read_until in flow.items():
         if node.within or (attention and all(node.index >= each.index for each in projections)):
             break
@@ -70,10 +70,9 @@ def _gates(trace: Trace, start: Node) -> tuple[list[Node], list[Node]]:
             child.op in STATISTICS for child in node.children if node.op == "pow"
         ):
             norms.append(node)
-        joins = sum(parent in flow for parent in node.parents) > 1
-        if (joins and any(each.index < node.index for each in projections) and node.op == "add") or (
-            norms and not attention
-        ):
+        joins = node.op == "add" and sum(parent in flow for parent in node.parents) > 1
+        branched |= node.op not in ARITHMETIC and reach > node.index and any(each.weighty for each in node.parents)
+        if (joins and branched) or (norms and not attention):
             break  # a residual connection: the layers have begun
         if (
             reach <= node.index

@@ -66,7 +66,6 @@ FAULTS_BY_CAUSE = {
     "wiring.cross-query-too-early": "cross-query-taken-too-early",
     "wiring.layers-not-chained": "every-layer-reads-the-embedding",
     "wiring.memory-unread": "encoder-never-read source-never-read memory-never-read",
-    "wiring.norm-before-residual": "norm-on-the-branch-only",
     "wiring.norm-missing": "norms-skipped",
     "wiring.norm-repeated": "norm-before-and-after final-norm-after-every-layer",
     "wiring.order": "feed-forward-first cross-attention-first",

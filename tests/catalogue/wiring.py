@@ -54,7 +54,7 @@ class ResidualAddedTwice(Layer):
         return norm(x + x + dropout(sublayer(x)))
 
 
-@fault("layer.residual-carries-the-input")
+@fault("layer.residual-carries-the-input", "contract")
 class NormOnTheBranchOnly(Layer):
     """A bracket is misplaced: the norm falls on the sublayer's output, before the residual is added."""
 

@@ -59,14 +59,13 @@ def test_correct_modules_are_accepted(name, path, implementation):
 
 
 @pytest.mark.parametrize("path", ["", "model", "model.layers.0", "model.layers.0.self_attn", "model.layers.0.mlp"])
-def test_llama_is_not_called_faulty(path):
-    assert check(MODELS["llama"]().get_submodule(path)).verdict == "unchecked"
+def test_llama_and_its_parts_are_variants(path):
+    assert check(MODELS["llama"]().get_submodule(path)).verdict == "variant"
 
 
 def test_llama_is_recognised_by_what_it_does():
-    findings = {finding.id: finding for finding in check(MODELS["llama"]()).findings}
-    assert "rotary positions" in findings["unchecked.other-design"].summary
-    assert findings["norm.rms"].severity == "variant"
+    card = {"2 layers", "RMSNorm, pre", "4 heads of 8 share 2 keys", "rotary in halves, base 10,000", "SwiGLU"}
+    assert card <= {*check(MODELS["llama"]()).reading}
 
 
 def test_a_fault_in_a_library_model_is_still_found():
@@ -76,7 +75,7 @@ def test_a_fault_in_a_library_model_is_still_found():
 
 def test_t5_deviates_only_by_its_missing_scale():
     model = hf.T5Model(hf.T5Config(vocab_size=50, d_model=32, d_kv=8, d_ff=48, num_layers=1, num_heads=4))
-    assert check(model, allow=["attention.scale"]).verdict == "unchecked"  # for its relative positions
+    assert check(model, allow=["attention.scale"]).verdict == "variant"
 
 
 def test_pretrained_distilgpt2_is_accepted():

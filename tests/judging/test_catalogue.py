@@ -8,9 +8,10 @@ from catalogue import BASE, FAULTS, REWRITES, combine
 from catalogue.causes import CAUSE_OF
 from tools.pairs import faults_in
 from transformer_spec import check, impl
+from transformer_spec.analysis import analyse
 from transformer_spec.calling.hints import Hints
-from transformer_spec.diagnosis.examination import Examination
 from transformer_spec.judging.causes import all_causes
+from transformer_spec.judging.subjects import subjects_of
 from transformer_spec.spec.subjects import build
 from transformer_spec.tracing.borrow import borrow
 
@@ -25,6 +26,11 @@ def passed(report):
 def test_every_intrinsic_fault_has_an_expected_cause():
     assert INTRINSIC.keys() == CAUSE_OF.keys()
     assert set(CAUSE_OF.values()) <= all_causes().keys()
+
+
+def test_a_norm_on_the_output_breaks_the_tutorials_contract_and_is_a_design_elsewhere():
+    report = check(next(entry for entry in FAULTS if entry.name == "norm-on-the-branch-only").module())
+    assert (report.verdict, report.findings[0].id) == ("variant", "wiring.norm-before-residual")
 
 
 @pytest.mark.parametrize("name", INTRINSIC)
@@ -94,7 +100,7 @@ def test_constants_are_solved_for():
 def test_discovery_agrees_with_the_explicit_map(kind):
     explicit = build(kind)
     with borrow(explicit.module) as borrowed:
-        found = Examination(borrowed, Hints()).body
+        found = subjects_of(analyse(borrowed, Hints())).layers
         assert (found.kind, found.design) == (kind, explicit.design)
         assert (set(found.padded), set(found.paired)) == (set(explicit.padded), set(explicit.paired))
         torch.testing.assert_close(found.weights(), explicit.weights(), rtol=0, atol=0)

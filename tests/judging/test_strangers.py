@@ -57,7 +57,6 @@ def test_correct_code_conforms_and_the_report_says_how_it_was_read(make, kind, p
 @pytest.mark.parametrize(
     "make, slip, cause",
     [
-        (Attention, "odd scale", "attention.scale"),
         (Attention, "gain", "attention.gain"),
         (Attention, "heads swapped", "attention.head-count"),
         (Attention, "fill -100", "mask.weak-fill"),
@@ -99,6 +98,13 @@ def test_a_slip_gets_its_cause(make, slip, cause):
         (lambda: Block("one gain"), "norm.scalar-gain"),
         (lambda: Block("parallel"), "wiring.parallel"),
         (Unbatched, "attention.other-shape"),
+        (lambda: Block("odd scale"), "attention.other-scale"),
+        (lambda: Block("rotary"), "positions.rotary"),
+        (lambda: Block("alibi"), "scores.alibi"),
+        (lambda: Block("grouped"), "attention.grouped"),
+        (lambda: Block("cosine"), "attention.qk-norm"),
+        (lambda: Block("capped"), "scores.capped"),
+        (lambda: Block("gated"), "feedforward.gated"),
     ],
 )
 def test_a_design_is_a_variant_and_is_not_said_to_equal_torch(make, cause):
@@ -107,32 +113,15 @@ def test_a_design_is_a_variant_and_is_not_said_to_equal_torch(make, cause):
     assert (status(report, "layer.formula"), status(report, "torch.same-outputs")) == ("passed", "not run")
 
 
-@pytest.mark.parametrize(
-    "slip, words",
-    [
-        ("rotary", "rotary"),
-        ("alibi", "relative position bias"),
-        ("grouped", "grouped keys"),
-        ("cosine", "normalised queries"),
-        ("capped", "capped"),
-        ("gated", "gated feed-forward"),
-        ("own activation", "activation of its own"),
-    ],
-)
-def test_another_design_is_recognised_and_left_unchecked(slip, words):
-    report = check(Block(slip))
-    assert report.verdict == "unchecked" and words in report.findings[0].summary, report
+def test_an_unknown_design_is_left_unchecked():
+    report = check(Block("own activation"))
+    assert report.verdict == "unchecked" and "activation of its own" in report.findings[0].summary, report
 
 
 def test_a_difference_without_a_known_cause_names_its_stage_and_its_smallest_input():
     (finding,) = check(Block("squared")).findings
     assert (finding.id, finding.stages) == ("unexplained", ["encoder.0.self"])
     assert f"[1, 2, {WIDTH}]" in finding.evidence  # with one key, any softmax gives 1
-
-
-def test_weights_that_torch_cannot_hold_are_not_said_to_conform():
-    nn.utils.parametrizations.weight_norm((module := Attention()).wq)
-    assert check(module).verdict == "unchecked"
 
 
 def test_harmless_things_are_notes():
@@ -145,8 +134,8 @@ def test_harmless_things_are_notes():
     "module",
     [
         nn.Identity(),
-        nn.LayerNorm(8),
-        nn.Sequential(nn.Linear(8, 12), nn.ReLU(), nn.Linear(12, 8)),
+        nn.GroupNorm(1, 5),
+        nn.Sequential(nn.Linear(8, 12), nn.ReLU(), nn.Linear(12, 3)),
         nn.Embedding(10, 8),
         nn.LSTM(8, 8),
         nn.Conv2d(3, 4, 3),
@@ -171,9 +160,9 @@ def test_hints_reach_what_cannot_be_found():
 
 
 def test_allow_makes_a_fault_a_variant_and_warns_when_it_matches_nothing():
-    assert check(Attention("odd scale"), allow=["attention.scale"]).verdict == "variant"
+    assert check(Attention("gain"), allow=["attention.gain"]).verdict == "variant"
     with pytest.warns(UserWarning, match="softmax.axis.* matches no finding"):
-        assert check(Attention("odd scale"), allow="softmax.axis").verdict == "deviates"
+        assert check(Attention("gain"), allow="softmax.axis").verdict == "deviates"
     with pytest.warns(UserWarning, match="reads as 'attention'"):
         check(Attention(), kind="decoder")
 
