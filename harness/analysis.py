@@ -12,7 +12,7 @@ from .probes.masks.causality import causality
 from .probes.masks.read import Masks, read_masks
 from .probes.observations import is_worth_probing, observations
 from .probes.sizes import size_faults, takes_any_length
-from .probes.stress import stress
+from .probes.stress.run import stress
 from .tracing.borrow import Borrowed
 from .usage.examine import examine_usage, prepared
 from .wiring.choice import best_reading

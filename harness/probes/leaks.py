@@ -31,21 +31,25 @@ def steadily(borrowed: Borrowed, call: Call, case: Case, fresh: bool = True) -> 
         return call(case).detach()
 
 
-def with_other_ending(case: Case, start: int) -> Case:
-    """Other words or vectors from one position on, also where the keys are given apart from the queries."""
-    x = case.x
+def _ending(case: Case) -> int:
+    return case.sizes.length * 3 // 4
+
+
+def _with_other_ending(case: Case) -> Case:
+    x, start = case.x, _ending(case)
     other = case.noise(x) if x.is_floating_point() else torch.where(x == x.max(), x.min(), x.max())
     return case.with_inputs(x=torch.cat([x[:, :start], other[:, start:]], 1))
 
 
 def sees_the_future(borrowed: Borrowed, call: Call, case: Case, fresh: bool = True) -> bool:
-    start = case.sizes.length * 3 // 4
-    one, other = (steadily(borrowed, call, each, fresh) for each in (case, with_other_ending(case, start)))
+    start = _ending(case)
+    one, other = (steadily(borrowed, call, each, fresh) for each in (case, _with_other_ending(case)))
     return start > 0 and difference(other[:, :start].nan_to_num(), one[:, :start].nan_to_num()) > 100 * EXACT
 
 
-def first_leak(borrowed: Borrowed, call: Call, case: Case, changed: Case) -> list[Place]:
-    """The first call whose result differs at a position where the two cases' inputs do not."""
+def first_leak(borrowed: Borrowed, call: Call, case: Case) -> list[Place]:
+    """The first call whose result differs before the positions at which the input was changed."""
+    changed = _with_other_ending(case)
     same = (case.x == changed.x).reshape(*case.x.shape[:2], -1).all(-1)
     one, other = (traced(borrowed, call, each) for each in (case, changed))
     live = set(ancestors([one.output]))

@@ -73,7 +73,9 @@ def read_wiring(cuts: Cuts, parts: list[Part]) -> Wiring:
         unreadable = None
     except Irregular as reason:
         unreadable = str(reason)
-    if not all(part.found.is_whole for part in parts if graph.is_live(part)):  # beside an unread part, a connection cannot be called wrong
+    if not all(
+        part.found.is_whole for part in parts if graph.is_live(part)
+    ):  # beside an unread part, a connection cannot be called wrong
         doubtful = any(each.cause.severity == "fault" for _, each in reader.seen)
         unreadable = unreadable or ("its parts are connected in a way of their own" if doubtful else unreadable)
     return Wiring(parts, graph, reader.roles, reader.kind, reader.walks, reader.seen, unreadable)

@@ -63,7 +63,7 @@ def read_features(flow: Flow, cut: AttentionCut) -> Features:
 
 def _problems(cut: AttentionCut, layout: Layout, way: list[Node]) -> Found:
     found, site = Found(), cut.sites[0]
-    rotated = layout.q.columns.mixes and len(layout.q.columns.index[0, -1].unique()) > layout.q.columns.index.shape[2]
+    rotated = layout.q.columns.mixes and len(layout.q.columns.index[0, -1].unique()) > layout.q.width
     for cause, detail in layout.problems:
         if rotated and cause is SPLIT:
             return fault(rotary_causes.ACROSS_HEADS, "", _turning(way, cut), OBSERVED)
@@ -90,7 +90,7 @@ def _turning(way: list[Node], cut: AttentionCut) -> list[Node]:
 def _as_intended(cut: AttentionCut, layout: Layout, found: Found) -> Features:
     """Where the heads are mixed up, the projections are taken as they stand."""
     q, k, v = (rows.features for rows in (layout.q, layout.k, layout.v))
-    width = layout.q.columns.index.shape[2]
+    width = layout.q.width
     found += Found(fields={"key_heads": len(k) // width} if len(k) < len(q) else {})
     found += Found(facts={"positions": "rotary"} if layout.q.columns.mixes else {})
     merged, scale = torch.arange(cut.last.rows.shape[-1]), _factor(layout.q) * _factor(layout.k)

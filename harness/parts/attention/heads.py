@@ -83,7 +83,7 @@ def read_heads(q: Rows, k: Rows) -> Heads | tuple[Cause, str]:
     heads, number = pairs[q.real].unique(dim=0, return_inverse=True)  # in the order of their keys
     if len(heads[:, 1].unique()) < len(heads):
         return SPLIT, BY_RESHAPE
-    if len(q.features) < len(heads) * q.columns.index.shape[2]:
+    if len(q.features) < len(heads) * q.width:
         return SPLIT, "into slices that overlap"
     of_row = torch.full_like(q.head, -1).masked_scatter(q.real, number)
     key_of = heads[:, 0].unique(return_inverse=True)[1]

@@ -28,6 +28,10 @@ class Rows:
         return self.batch >= 0
 
     @property
+    def width(self) -> int:
+        return self.columns.index.shape[2]
+
+    @property
     def head(self) -> Tensor:
         """A number that is the same for vectors of the same features."""
         index = self.columns.index.flatten(2)

@@ -113,7 +113,7 @@ def _read_factors(
     part: Part, features: Features, weighing: Weighing, hiding: Hiding, factor: float | None, scalars: Collection[int]
 ) -> Found:
     """The softmax, and the constants before and after it."""
-    cut, head = part.cut, features.layout.q.columns.index.shape[2]
+    cut, head = part.cut, features.layout.q.width
     assert isinstance(cut, AttentionCut)
     found, gain = read_softmax(cut, weighing, hiding, int((~features.layout.k.real[0]).sum()))
     gain, after = gain * features.gain, between(weighing.logits.nodes, [cut.last.source])

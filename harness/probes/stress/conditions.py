@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.case import Case, Sizes, blocked
-from ..core.causes import Cause, Finding
-from ..core.compare import difference
-from ..core.subject import Subject
-from ..tracing.borrow import Borrowed
-from ..tracing.ops import REFUSALS
-from ..tracing.steady import Steady
-from .dropout import training
+from ...core.case import Case, Sizes, blocked
+from ...core.causes import Cause, Finding
+from ...core.compare import difference
+from ...core.subject import Subject
+from ...tracing.borrow import Borrowed
+from ...tracing.ops import REFUSALS
+from ...tracing.steady import Steady
+from ..dropout import training
 
 CONDITIONAL = Cause(
     "call.depends-on-conditions",

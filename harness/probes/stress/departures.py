@@ -5,41 +5,41 @@ from dataclasses import replace
 
 import torch
 
-from ..core.case import Case
-from ..core.causes import OTHER_DESIGN, Finding, Place
-from ..core.formula import Attention
-from ..parts.attention.bias import DistanceBias
-from ..parts.attention.mask import WINDOW
-from ..parts.attention.read import MISREAD, site_of
-from ..parts.part import Deviation, Part
-from ..tracing.borrow import Borrowed
-from ..tracing.ops import REFUSALS, describe, place_of
-from ..tracing.trace import Call, traced
-from ..wiring.reading import Reading, wiring_of
-from ..wiring.wiring import Wiring
+from ...core.case import Case
+from ...core.causes import OTHER_DESIGN, Finding, Place
+from ...core.formula import Attention
+from ...parts.attention.bias import DistanceBias
+from ...parts.attention.mask import WINDOW
+from ...parts.attention.read import MISREAD, site_of
+from ...parts.part import Deviation, Part
+from ...tracing.borrow import Borrowed
+from ...tracing.ops import REFUSALS, describe, place_of
+from ...tracing.trace import traced
+from ...wiring.reading import Reading, wiring_of
+from ...wiring.wiring import Wiring
+from ..crashes import is_deliberate
+from ..leaks import READS_AHEAD, sees_the_future
+from ..masks.causality import MISSING, NOT_CAUSAL, is_causal
+from ..masks.causes import IGNORED, WINDOW_LOST
 from .conditions import CONDITIONAL, Outcome, departs
-from .crashes import is_deliberate
-from .leaks import READS_AHEAD, sees_the_future
-from .masks.causality import MISSING, NOT_CAUSAL, is_causal
-from .masks.causes import IGNORED, WINDOW_LOST
 
 BY_LENGTH = {"window", "positions"}  # what a long input may add to, or rescale
 
 
-def read_again(borrowed: Borrowed, reading: Reading, call: Call, outcome: Outcome) -> Wiring | None:
+def read_again(borrowed: Borrowed, reading: Reading, outcome: Outcome) -> Wiring | None:
     """None where sizes coincide, so that axes cannot be told apart, or where other parts are found."""
     sizes = outcome.case.sizes
     if outcome.raised or sizes.length in (1, sizes.batch) or not reading.wiring:
         return None
     try:
         with outcome.condition.applied(borrowed):
-            wiring = wiring_of(borrowed, call, outcome.case, fresh=False)
+            wiring = wiring_of(borrowed, reading.body(), outcome.case, fresh=False)
     except MISREAD:
         return None
     return wiring if [*wiring.roles.values()] == [*reading.wiring.roles.values()] else None
 
 
-def explain(borrowed: Borrowed, reading: Reading, call: Call, outcome: Outcome, again: Wiring | None) -> list[Finding]:
+def explain(borrowed: Borrowed, reading: Reading, outcome: Outcome, again: Wiring | None) -> list[Finding]:
     """Empty if the second reading is as sound as the first, so that rounding or a rescaling made the difference."""
     name, error = outcome.condition.name, outcome.raised
     if error:
@@ -58,10 +58,10 @@ def explain(borrowed: Borrowed, reading: Reading, call: Call, outcome: Outcome, 
         finding = departs(outcome)
     with outcome.condition.applied(borrowed):
         leaks = all(map(is_causal, reading.attentions)) and sees_the_future(
-            borrowed, call, outcome.case.unmasked(), False
+            borrowed, reading.body(), outcome.case.unmasked(), False
         )
     finding = READS_AHEAD.seen(f"{name}, an output", finding.evidence) if leaks else finding
-    return [replace(finding, places=_new_line(borrowed, reading, call, outcome))]
+    return [replace(finding, places=_new_line(borrowed, reading, outcome))]
 
 
 def with_what_length_shows(reading: Reading, long: Wiring) -> Reading:
@@ -139,12 +139,14 @@ def _same_sums(one: Wiring, other: Wiring) -> bool:
     return other.unreadable == one.unreadable and sums(one) == sums(other)
 
 
-def _new_line(borrowed: Borrowed, reading: Reading, call: Call, outcome: Outcome) -> list[Place]:
+def _new_line(borrowed: Borrowed, reading: Reading, outcome: Outcome) -> list[Place]:
     """The first line that works on the input here, and not on an ordinary call."""
     try:
-        usual = traced(borrowed, call, reading.trace.case.with_masks(_no_padding(reading.trace.case, outcome)))
+        usual = traced(
+            borrowed, reading.body(), reading.trace.case.with_masks(_no_padding(reading.trace.case, outcome))
+        )
         with outcome.condition.applied(borrowed):
-            now = traced(borrowed, call, outcome.case, fresh=False)
+            now = traced(borrowed, reading.body(), outcome.case, fresh=False)
     except REFUSALS:
         return []
     known = {(node.op, node.place) for node in usual.nodes}
