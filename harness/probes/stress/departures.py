@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from ...core.case import Case
+from ...core.case import SITES, Case, blocked
 from ...core.causes import OTHER_DESIGN, Finding, Place
 from ...core.formula import Attention
 from ...parts.attention.bias import DistanceBias
@@ -116,9 +116,16 @@ def _changed_masks(before: Wiring, again: Wiring, outcome: Outcome) -> Iterator[
 
 
 def _lets_through(part: Part, outcome: Outcome) -> bool:
+    """What a padded query sees is no fault, nor what a query without keys sees."""
     assert part.inside
-    given, hidden = outcome.case.bias(site_of(part)).isneginf(), part.inside.hiding.hidden
-    return given.shape[2:] == hidden.shape[2:] and bool((given & ~hidden & ~given.all(-1, keepdim=True)).any())
+    case, site, hidden = outcome.case, site_of(part), part.inside.hiding.hidden
+    given = case.bias(site).isneginf()
+    if given.shape[2:] != hidden.shape[2:]:
+        return False
+    counted = ~given.all(-1, keepdim=True)
+    if (padding := case.padding.get(SITES[site][0])) is not None:
+        counted = counted & ~blocked(padding)[:, None, :, None]
+    return bool((given & ~hidden & counted).any())
 
 
 def _alike(old: Part, new: Part) -> bool:
