@@ -131,6 +131,7 @@ def second_call(generation: Generation) -> Trial:
     return tokens(rows, expected, None if rows == expected else generation.fault(causes.STALE, evidence))
 
 
+@confirmed
 def crop(generation: Generation) -> Trial:
     """Only keeping the oldest tokens is blamed. Any other way past the context may be a design."""
     if generation.has_source:
@@ -141,17 +142,22 @@ def crop(generation: Generation) -> Trial:
         raise NotRun(f"its context of {context} tokens is too long to fill")
     if not context or (not told and generation.passes.runs(_one(generation, context + 1))):
         raise NotOffered("no stated context ends its full pass")
-    case = _one(generation, context)
-    rows = generation.run(case, 3, {Option.CONTEXT: context})
-    expected = generation.greedy(case, 3, slice(-context, None))
-    if rows == expected or (told and rows == generation.greedy(case, 3)):
-        return tokens(rows, rows, None, f"generation tried past a context of {context}")
+    # A long prompt is costly, so it starts past the context and gets fewer tokens.
+    case, count = (_one(generation, context), 3) if told else (_one(generation, context + 1), 2)
+    generation.passes.borrowed.reset()
+    with Scripted(generation.head, generation.script):
+        limit = count + generation.loop.counts_prompt * case.sizes.length
+        (result,) = generation.loop.rows(case, limit, {Option.CONTEXT: context})
+    rows, expected = [result[-count:]], generation.greedy(case, count, slice(-context, None))
+    if rows == expected or (told and rows == generation.greedy(case, count)):
+        whole = case.x[0].tolist() * generation.loop.echoes + rows[0]
+        evidence = f"past a context of {context} it returns {len(result)} tokens, where {len(whole)} were due."
+        fault = generation.fault(causes.PROMPT_LOST, evidence) if result != whole else None
+        return tokens([result], [whole], fault, f"generation tried past a context of {context}")
+    if rows != generation.greedy(case, count, slice(context)):
+        raise NotRun("past the context it stops, or follows a rule of its own")
     evidence = f"past a context of {context} it gives {rows[0]}, where the newest tokens give {expected[0]}."
-    if rows == generation.greedy(case, 3, slice(context)):
-        return tokens(rows, expected, generation.fault(causes.KEEPS_OLDEST, evidence))
-    if generation.loop.echoes and 0 < len(rows[0]) < 3 and rows[0] == expected[0][-len(rows[0]) :]:
-        return tokens(rows, expected, generation.fault(causes.PROMPT_LOST, evidence))
-    raise NotRun("past the context it stops, or follows a rule of its own")
+    return tokens(rows, expected, generation.fault(causes.KEEPS_OLDEST, evidence))
 
 
 def _one(generation: Generation, length: int) -> Case:

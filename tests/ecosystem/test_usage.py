@@ -55,8 +55,9 @@ FAULTY = {  # one model of each family, with the cause and a witness
 
 
 def convention_of(model, hints):
-    arguments = {"input_ids": "x", "attention_mask": Channel("self", "b k", ATTEND, padding=True)}
-    return Convention(model, signature_of(model), arguments, {"x": model.config.vocab_size}, ("x",))
+    parameters = signature_of(model)
+    masks = {name: Channel("self", "b k", ATTEND, padding=True) for name in parameters if name == "attention_mask"}
+    return Convention(model, parameters, {"input_ids": "x"} | masks, {"x": model.config.vocab_size}, ("x",))
 
 
 def examined_model(model):
