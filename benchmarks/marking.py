@@ -1,15 +1,11 @@
 """The command on a class of 100, against the time that it takes to import torch."""
 
 import csv
-import os
-import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from statistics import median
 
-from common.measure import Figure, report
+from common.measure import Figure, import_seconds, process_seconds, report
 
 SOLUTION = (Path(__file__).parents[1] / "examples/marking/solution.py").read_text(encoding="utf-8")
 SLIPS = [  # seven in ten are right
@@ -21,16 +17,8 @@ SLIPS = [  # seven in ten are right
 COMMAND = "from transformer_spec.cli import app; app()"
 
 
-def cost(*arguments: str, folder: str | None = None) -> float:
-    """CPU seconds of a Python process and all that it starts."""
-    before = os.times()
-    subprocess.run([sys.executable, *arguments], cwd=folder, stdout=subprocess.DEVNULL)
-    after = os.times()
-    return after.children_user + after.children_system - before.children_user - before.children_system
-
-
 def figures(submissions: int = 100) -> Iterator[Figure]:
-    one_import = median(cost("-c", "import torch") for _ in range(3))
+    one_import = import_seconds()
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "class").mkdir()
         Path(folder, "solution.py").write_text(SOLUTION, encoding="utf-8")
@@ -38,7 +26,7 @@ def figures(submissions: int = 100) -> Iterator[Figure]:
         for number, slip in enumerate(slips):
             Path(folder, "class", f"{number:03}.py").write_text(SOLUTION.replace(*slip), encoding="utf-8")
         flags = "--like", "solution.py", "--csv", "marks.csv", "--feedback", "pages", "--jobs", "1"
-        marking = cost("-c", COMMAND, "check", "class", *flags, folder=folder)
+        marking = process_seconds("-c", COMMAND, "check", "class", *flags, folder=folder)
         with Path(folder, "marks.csv").open(encoding="utf-8-sig", newline="") as marks:
             verdicts = [row["verdict"] for row in csv.DictReader(marks)]
     expected = ["deviates" if old else "conforms" for old, _ in slips]

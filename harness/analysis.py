@@ -51,9 +51,17 @@ def analyse(borrowed: Borrowed, hints: Hints, progress: Callable[[str], object] 
     stressed = stress(borrowed, reading, masks, any_length, [*reading.findings, *seen])
 
     progress("trying the cache, the generation loop and the loss")
-    usage, used = examine_usage(borrowed, reading.convention, hints)
-    findings = (*stressed.reading.findings, *seen, *stressed.findings, *used.findings)
-    evidence = Evidence(not_exercised=stressed.not_exercised), used
+    usage, of_usage = examine_usage(borrowed, reading.convention, hints)
+    findings = (*stressed.reading.findings, *seen, *stressed.findings, *of_usage.findings)
+    evidence = Evidence(not_exercised=stressed.not_exercised), of_usage
     return Analysis(
-        borrowed, hints, stressed.reading, findings, masks, stressed.longest, stressed.causal, usage, evidence
+        borrowed,
+        hints,
+        stressed.reading,
+        findings,
+        masks,
+        longest=stressed.longest,
+        causal=stressed.causal,
+        usage=usage,
+        evidence=evidence,
     )

@@ -1,8 +1,10 @@
 """Ratios from one run, and a table that holds them against their targets."""
 
 import json
+import os
 import platform
 import resource
+import subprocess
 import sys
 import tempfile
 import time
@@ -35,6 +37,19 @@ def seconds(work: Work) -> float:
     start = time.process_time()
     work()
     return time.process_time() - start
+
+
+def process_seconds(*arguments: str, folder: str | None = None) -> float:
+    """CPU seconds of a Python process and all that it starts."""
+    before = os.times()
+    subprocess.run([sys.executable, *arguments], cwd=folder, stdout=subprocess.DEVNULL)
+    after = os.times()
+    return after.children_user + after.children_system - before.children_user - before.children_system
+
+
+def import_seconds() -> float:
+    """The unit that commands are measured in."""
+    return median(process_seconds("-c", "import torch") for _ in range(3))
 
 
 def time_ratio(first: Work, second: Work, pairs: int) -> float:

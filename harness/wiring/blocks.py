@@ -49,19 +49,16 @@ class Walk:
     @property
     def cost(self) -> tuple[int, bool]:
         """Pre-norm with a faulty residual can equal post-norm exactly. Then the first norm's home tells them apart."""
-        homes = [common_path(each.path for each in own) for own in (self.sublayers[:2], self.sublayers[-2:])]
-
-        def within(norm: Part, home: str) -> bool:
-            return common_path([norm.path, home]) == home
-
-        shifted = bool(self.lead and within(self.lead, homes[0]))
-        shifted &= self.stages[-1].sort is not Sort.NORM or not within(self.stages[-1], homes[1])
+        last = self.stages[-1]
+        shifted = bool(self.lead and _lives_with(self.lead, self.sublayers[:2]))
+        shifted &= last.sort is not Sort.NORM or not _lives_with(last, self.sublayers[-2:])
         faults = {deviation.cause for _, deviation in self.seen if deviation.cause.severity == "fault"}
         return len(faults) + bool(self.spare) + shifted, shifted
 
     def follow(self) -> "Walk":
         first, last = self.stages[0], self.stages[-1]
-        belongs = self.bare or (self.norm_first and self._norm_before(self.sublayers[0]) is first)
+        feeds_first = self.norm_first and self._norm_before(self.sublayers[0]) is first
+        belongs = self.bare or (feeds_first and not self._norms_the_main_path(first))
         if first.sort is Sort.NORM and not belongs and self.graph.is_live(first):
             self.lead = self._outer_norm(first, "input norm")
         for sublayer in self.sublayers:
@@ -71,6 +68,11 @@ class Walk:
         if self.end is not None:
             self._reads(self.end, self.sublayers[-1], "output")
         return self
+
+    def _norms_the_main_path(self, norm: Part) -> bool:
+        """Inside the first layer, that would be a residual taken from the wrong tensor."""
+        is_summed = any(norm in mix and len(mix) > 1 for mixes in self.graph.inputs.values() for mix in mixes if mix)
+        return is_summed and not _lives_with(norm, self.sublayers[:2])
 
     def _spelt(self, mix: Mix) -> str:
         return spelt(mix, self.names)
@@ -95,6 +97,8 @@ class Walk:
     def _block(self, sublayer: Part) -> None:
         word, state = sublayer.sort.value, self.state
         norm = (self._norm_before if self.norm_first else self._norm_after)(sublayer)
+        is_spared = norm is not None and norm is self.lead and sublayer is self.sublayers[0]
+        norm = None if is_spared else norm
         reads = self.graph.input(norm if norm and self.norm_first else sublayer)
         self._reads(reads, sublayer, word, shared=norm in self.claimed)
         self.own_norm[sublayer] = norm
@@ -102,6 +106,8 @@ class Walk:
         if on_output := self.graph.output_norms.get(sublayer):
             cause = causes.SANDWICH if norm else causes.NORM_ON_BRANCH
             self._say(cause, sublayer, word, "the norm's result joins the main path", on_output.cut.nodes[0])
+        elif is_spared:
+            self._say(causes.NORM_SPARED, sublayer, "", "it reads the input's norm, and so does the first sum")
         elif not (norm or self.bare):
             self._say(
                 causes.NORM_MISSING, sublayer, word, f"no norm comes {'before' if self.norm_first else 'after'} it"
@@ -170,6 +176,11 @@ class Walk:
         if not (first and second):
             return False
         return one_norm or first.place == second.place or first.index > feed_forward.cut.nodes[0].index
+
+
+def _lives_with(norm: Part, sublayers: list[Part]) -> bool:
+    home = common_path(each.path for each in sublayers)
+    return common_path([norm.path, home]) == home
 
 
 def spelt(mix: Mix, names: Mapping[Part, str]) -> str:

@@ -46,6 +46,7 @@ NORM_ON_BRANCH = design(
 )
 SANDWICH = design("wiring.sandwich", "The {sublayer} has a norm before it and another on its output.")
 MULTIPLIED = design("wiring.multiplier", "The residual sum is {weighted by constants}.")
+NORM_SPARED = design("wiring.first-norm-spared", "The first sublayer has no norm of its own, after the input's norm.")
 ONE_INPUT = design("wiring.one-input", "An encoder and a decoder both read the same input.")
 NORM_ORDER = Cause(
     "wiring.norm-order",

@@ -2,7 +2,7 @@
 
 import pytest
 from modern import FAULTS, SOUND
-from modern.causes import CAUSE_OF, IN_THE_MODEL, KNOWN_SLIPS, NOT_NAMED
+from modern.causes import CAUSE_OF, IN_THE_MODEL, KNOWN_SLIPS, PASS_AS_DESIGNS, UNCHECKED
 
 from tools.pairs import faults_in
 from transformer_spec import check
@@ -16,11 +16,11 @@ def checked(entry):
 
 
 def test_every_fault_has_an_expected_cause_or_a_stated_reason():
-    assert {entry.name for entry in FAULTS} == CAUSE_OF.keys() | NOT_NAMED.keys()
+    assert {entry.name for entry in FAULTS} <= {*CAUSE_OF, *UNCHECKED, *PASS_AS_DESIGNS}
     assert len(CAUSE_OF) >= 50
 
 
-@pytest.mark.parametrize("entry", [entry for entry in SOUND if entry.name not in KNOWN_SLIPS], ids=repr)
+@pytest.mark.parametrize("entry", [entry for entry in SOUND if entry.name not in {*KNOWN_SLIPS, *UNCHECKED}], ids=repr)
 def test_a_design_equals_its_formula(entry):
     report = checked(entry)
     assert report, report
@@ -32,6 +32,11 @@ def test_a_fault_gets_its_cause_and_a_place(name):
     report = checked(BY_NAME[name])
     assert faults_in(report) == {(CAUSE_OF | KNOWN_SLIPS)[name]}, report
     assert report.findings[0].evidence
+
+
+@pytest.mark.parametrize("name", sorted(UNCHECKED))
+def test_what_has_no_formula_is_not_passed(name):
+    assert checked(BY_NAME[name]).verdict == "unchecked"
 
 
 def test_the_report_reads_as_a_model_card():

@@ -73,3 +73,20 @@ def test_unknown_layers_still_get_the_probes_of_behaviour():
     passed = {outcome.id for outcome in report.clauses if outcome.status == "passed"}
     assert report.verdict == "unchecked" and "model.predictions-ignore-later-words" in passed
     assert faults_in(check(hybrid(Recurrent(bidirectional=True)))) == {"call.sees-the-future"}
+
+
+def test_the_norm_of_the_input_may_spare_the_first_layer_its_own():
+    model = Model()
+    model.words, model.layers[0].a = nn.Sequential(Words(), nn.LayerNorm(D)), nn.Identity()
+    report = check(model)
+    assert report.verdict == "variant" and "wiring.first-norm-spared" in {finding.id for finding in report.findings}
+
+
+class ScalesItsValues(Attention):
+    def mix(self, q, k, v):
+        return super().mix(q, k, v * 0.7)
+
+
+def test_a_multiplier_on_the_values_is_a_design():
+    report = check(ScalesItsValues())
+    assert report.verdict == "variant" and "values times 0.7" in report.reading

@@ -39,6 +39,7 @@ GAIN = Cause(
     at=("div", "mul", "last"),
     local=True,
 )
+VALUES_SCALED = design("attention.values-scaled", "The values are multiplied by {a constant}.", at=("mul", "div"))
 SCALE_LATE = Cause(
     "attention.scale-after-softmax",
     "The scale 1 / sqrt(head width) falls after the softmax, so the scores are unscaled and the weights too small.",

@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from ...core.case import blocked
+from ...core.case import SITES, blocked
 from ...core.causes import OTHER_DESIGN, UNEXPLAINED
 from ...core.compare import COARSE, difference
 from ...core.formula import Attention
@@ -22,13 +22,14 @@ from .cut import AttentionCut
 from .features import Features, read_features
 from .grid import Weighing
 from .mask import Hiding, hiding_of, read_built_in
-from .merge import GAIN, SCALE_LATE
+from .merge import GAIN, SCALE_LATE, VALUES_SCALED
 from .packing import read_packing, source_of
 from .scores import describe_cap, judge_scale, read_scoring
 from .softmax import CANCELLED, learned_keys, read_softmax
 
 # What a step that cannot be read may raise, besides saying so.
 MISREAD = Unknown, RuntimeError, IndexError, ValueError, KeyError, StopIteration
+BY_FACTOR = "Confirmed: that factor reproduces this step."
 PLAIN_OPS = {"matmul", "einsum", "softmax", "add", "sub", "mul", "div", "pow", "square", "masked_fill", "where", "abs"}
 
 
@@ -115,21 +116,31 @@ def _read_factors(
     """The softmax, and the constants before and after it."""
     cut, head = part.cut, features.layout.q.width
     assert isinstance(cut, AttentionCut)
-    found, gain = read_softmax(cut, weighing, hiding, int((~features.layout.k.real[0]).sum()))
-    gain, after = gain * features.gain, between(weighing.logits.nodes, [cut.last.source])
+    found, weights_sum = read_softmax(cut, weighing, hiding, int((~features.layout.k.real[0]).sum()))
+    gain, after = weights_sum * features.gain, between(weighing.logits.nodes, [cut.last.source])
     if factor is None:
         return found
     factor *= math.log(2) if any(node.op == "exp2" for node in weighing.normalising.nodes) else 1
-    scale, confirmed = factor * features.scale, "Confirmed: that factor reproduces this step."
+    scale = factor * features.scale
     if math.isclose(scale, 1) and math.isclose(gain, head**-0.5, rel_tol=1e-6) and head > 1:
-        return found + Found([Deviation(SCALE_LATE, "", {"scale": 1.0, "gain": gain}, after, confirmed)])
+        return found + Found([Deviation(SCALE_LATE, "", {"scale": 1.0, "gain": gain}, after, BY_FACTOR)])
     if not math.isclose(gain, 1, rel_tol=1e-6):
-        found += Found([Deviation(GAIN, f"{gain:.4g}", {"gain": gain}, after, confirmed)])
+        found += _judge_gain(gain, weights_sum, after)
     before = between([first.node for first in cut.firsts], weighing.logits.nodes)
     scaling = [node for node in before if node.op in ("mul", "div") and _has_one_number(node)] or [cut.sites[0].score]
-    width = part.sources[0][0].size // part.sources[0][1].shape[:2].numel() if part.sources[0][1] is not None else 0
+    queried = part.sources[0][1]
+    width = 0 if queried is None else queried[0, 0].numel()
     meant = features.unit_length or any(math.isclose(scale, each**-0.5) for each in scalars)
     return found + judge_scale(scale, weighing.products.shape, head, width, meant, scaling)
+
+
+def _judge_gain(gain: float, weights_sum: float, after_softmax: list[Node]) -> Found:
+    """On the values it is one more multiplier. After the softmax it is a dropout's rescaling, or a stray scale."""
+    scaled_late = any(node.op in ("mul", "div") and _has_one_number(node) for node in after_softmax)
+    if gain < 0 or scaled_late or not math.isclose(weights_sum, 1, rel_tol=1e-6):
+        return Found([Deviation(GAIN, f"{gain:.4g}", {"gain": gain}, after_softmax, BY_FACTOR)])
+    scaled = Deviation(VALUES_SCALED, f"{gain:.4g}", None, after_softmax)
+    return Found([scaled], {"gain": gain}, facts={"gain": f"values times {gain:.4g}"})
 
 
 def _has_one_number(node: Node) -> bool:
@@ -146,9 +157,8 @@ def _confirmed(flow: Flow, part: Part) -> Part:
         expected = part.form(weights, [x for _, x in part.sources if x is not None], bias)
     except MISREAD:
         expected = cut.output.new_full(cut.output.shape, torch.nan)
-    real = ~blocked(
-        flow.trace.case.padding.get("x" if part.form.site != "source" else "memory", expected[..., 0] > 1e300)
-    )
+    padding = flow.trace.case.padding.get(SITES[part.form.site][0])
+    real = expected.new_ones(expected.shape[:2], dtype=torch.bool) if padding is None else ~blocked(padding)
     error = difference(expected[real], cut.output[real]) if expected.shape == cut.output.shape else math.inf
     picture = (expected[0], cut.output[0]) if expected.isfinite().all() and found.faults else None
     found += _without_role(cut, found) if found.is_whole and not found.faults else Found()

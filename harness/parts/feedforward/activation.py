@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -144,26 +145,33 @@ def explain_activation(values: Tensor, bounds: list[float]) -> tuple[Function, F
     return None
 
 
-def _candidates(values: Tensor, bounds: list[float]) -> Iterator[tuple[Function, Function, Cause | None, str]]:
+class Candidate(NamedTuple):
+    intended: Function
+    actual: Function
+    cause: Cause | None = None
+    detail: str = ""
+
+
+def _candidates(values: Tensor, bounds: list[float]) -> Iterator[Candidate]:
     at = int((SAMPLES - 1).abs().argmin())
     leaky = Leaky(roundest(float(values[0] / SAMPLES[0])))
     swish = Swish(roundest(float(torch.logit(values[at] / SAMPLES[at]) / SAMPLES[at]), 1e-9))
-    yield from ((each, each, None, "") for each in NAMED.values())
-    yield F.relu, unchanged, NO_ACTIVATION, ""
-    yield F.silu, _over_sigmoid, SILU_DIVIDES, ""
-    yield from ((each, each, None, "") for each in (leaky, swish, _xielu(values, at)))
+    yield from (Candidate(each, each) for each in NAMED.values())
+    yield Candidate(F.relu, unchanged, NO_ACTIVATION)
+    yield Candidate(F.silu, _over_sigmoid, SILU_DIVIDES)
+    yield from (Candidate(each, each) for each in (leaky, swish, _xielu(values, at)))
     lows, highs = [-torch.inf, *bounds], [torch.inf, *bounds, float(values[-1])]
     functions: list[Function] = [*NAMED.values(), swish]
     for function in functions:
         for low, high, first in ((a, b, c) for a in lows for b in highs for c in (True, False) if a < b):
             clamped = Clamped(function, low, high, first)
             if low > 0 or high < 0:
-                yield function, clamped, WRONG_SIDE, f"at least {low:g}" if low > 0 else f"at most {high:g}"
-            yield clamped, clamped, CLAMPED, f": {name_of(clamped)}"
+                yield Candidate(function, clamped, WRONG_SIDE, f"at least {low:g}" if low > 0 else f"at most {high:g}")
+            yield Candidate(clamped, clamped, CLAMPED, f": {name_of(clamped)}")
     for name, function in NAMED.items():
-        yield function, partial(_twice, function), REPEATED, name
+        yield Candidate(function, partial(_twice, function), REPEATED, name)
         factor = float(values[-1] / function(SAMPLES)[-1])
-        yield function, partial(_times, function, factor), RESCALED, f"{factor:.4g}"
+        yield Candidate(function, partial(_times, function, factor), RESCALED, f"{factor:.4g}")
 
 
 def _xielu(values: Tensor, at: int) -> XIELU:
