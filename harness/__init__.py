@@ -4,19 +4,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from .comparing.compare import compare
     from .comparing.gate import record, verify
     from .comparing.transfer import transfer
     from .reports.report import Report
     from .runner import check
     from .testing import as_tests
 
-__all__ = ["Report", "as_tests", "check", "record", "transfer", "verify"]
+__all__ = ["Report", "as_tests", "check", "compare", "record", "transfer", "verify"]
 
 # Imported on first use, so that `transformer-spec --help` does not wait for torch.
 _HOMES = {
     "Report": ".reports.report",
     "as_tests": ".testing",
     "check": ".runner",
+    "compare": ".comparing.compare",
     "record": ".comparing.gate",
     "transfer": ".comparing.transfer",
     "verify": ".comparing.gate",

@@ -1,17 +1,28 @@
-"""The commands `record` and `verify`. Nothing here imports torch: their work is done in `gating`."""
+"""The commands `record`, `verify`, `compare` and `transfer`. Nothing here imports torch: `gating` does their work."""
 
+import json
 from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
 from typer import Argument, Option
 
-from ..comparing.result import Result
+from ..comparing.result import EXIT_CODES, NOT_CHECKED, UNCHECKED, Result
+from .errors import TargetError
 from .isolation import Stopped, isolated
-from .options import Heads, PadId, Target, Timeout
+from .options import Allow, Heads, PadId, Target, Timeout
+from .outputs import Outputs
 from .screen import fail, show, width
 
+FORMS = "file.py:EXPR, package.module:EXPR, hf:NAME or a transformers folder"
 Folder = Annotated[Path, Argument(metavar="DIR", help="The baseline's folder.")]
+Original = Annotated[str, Argument(metavar="ORIGINAL", help=FORMS)]
+Port = Annotated[str, Argument(metavar="PORT", help="Likewise.")]
+Json = Annotated[bool, Option("--json", help="Print JSON instead of text.")]
+Page = Annotated[Path | None, Option(metavar="FILE", dir_okay=False, help="Also write a page.")]
+Weights = Annotated[Path | None, Option(metavar="FILE", help="A safetensors file to load into the original first.")]
+PortWeights = Annotated[Path | None, Option(metavar="FILE", help="Likewise for the port.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace what is there.")]
 
 app = typer.Typer()
 
@@ -20,36 +31,106 @@ app = typer.Typer()
 def record(
     target: Target,
     directory: Folder,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace the baseline that DIR holds.")] = False,
+    overwrite: Overwrite = False,
+    as_json: Json = False,
     timeout: Timeout = 1800,
     heads: Heads = None,
     pad_id: PadId = None,
+    allow: Allow = None,
 ) -> None:
     """Store what a module computes, before a refactor. The target's code is executed.
 
     Exits 0 if the baseline was written, and otherwise 2.
     """
-    _gate("record", target, str(directory), {"heads": heads, "pad_id": pad_id}, overwrite, timeout=timeout)
+    hints = {"heads": heads, "pad_id": pad_id, "allow": allow or []}
+    _conclude(_run("record", [target, str(directory), hints, overwrite], timeout, as_json), as_json)
 
 
 @app.command()
 def verify(
-    target: Target, directory: Folder, timeout: Timeout = 1800, heads: Heads = None, pad_id: PadId = None
+    target: Target,
+    directory: Folder,
+    as_json: Json = False,
+    timeout: Timeout = 1800,
+    heads: Heads = None,
+    pad_id: PadId = None,
+    allow: Allow = None,
 ) -> None:
     """Hold a module to a baseline, whatever its names, packing, layout and masks. The target's code is executed.
 
     Exits 0 if it behaves the same, 1 if it changed, and 2 if the baseline is missing, damaged or does not fit.
     """
-    _gate("verify", target, str(directory), {"heads": heads, "pad_id": pad_id}, timeout=timeout)
+    hints = {"heads": heads, "pad_id": pad_id, "allow": allow or []}
+    _conclude(_run("verify", [target, str(directory), hints], timeout, as_json), as_json)
 
 
-def _gate(job: str, *arguments: object, timeout: int) -> NoReturn:
+@app.command()
+def compare(
+    original: Original,
+    port: Port,
+    loaded: Annotated[bool, Option("--loaded", help="Also compare the weights that they hold now.")] = False,
+    weights: Weights = None,
+    port_weights: PortWeights = None,
+    as_json: Json = False,
+    html: Page = None,
+    timeout: Timeout = 1800,
+    heads: Heads = None,
+    pad_id: PadId = None,
+) -> None:
+    """Say whether a port is the same function as its original, and if not, why. Both targets' code is executed.
+
+    Exits 0 if it is, 1 if it is not, and 2 if that cannot be told.
+    """
+    if (weights or port_weights) and not loaded:
+        fail("Without --loaded, both get the same random weights. Pass --loaded, or leave the files out.")
+    try:
+        Outputs(html, None, None).prepare()
+    except TargetError as error:
+        fail(str(error))
+    targets, hints = [(original, weights), (port, port_weights)], {"heads": heads, "pad_id": pad_id}
+    result = _run("compare", [targets, hints, loaded], timeout, as_json)
+    if html:
+        from ..comparing.page import page  # which imports NumPy
+
+        html.write_text(page(result), encoding="utf-8")
+    _conclude(result, as_json)
+
+
+@app.command()
+def transfer(
+    original: Original,
+    port: Port,
+    out: Annotated[Path, Option(metavar="FILE", dir_okay=False, help="The safetensors file to write.")],
+    weights: Weights = None,
+    overwrite: Overwrite = False,
+    as_json: Json = False,
+    timeout: Timeout = 1800,
+    heads: Heads = None,
+    pad_id: PadId = None,
+) -> None:
+    """Write the original's weights as a state dict of the port. Both targets' code is executed.
+
+    Exits 0 if the file was written, 1 if the two differ, and otherwise 2.
+    """
+    targets, hints = [(original, weights), (port, None)], {"heads": heads, "pad_id": pad_id}
+    _conclude(_run("transfer", [targets, hints, out, overwrite], timeout, as_json), as_json)
+
+
+def _run(job: str, arguments: list[object], timeout: int, as_json: bool) -> Result:
     try:
         (outcome,) = isolated(f"{__package__}.gating:{job}", *arguments, timeout=timeout)
     except Stopped as error:
-        fail(str(error))
-    if "error" in outcome:
+        outcome = {"error": str(error)}
+    if "error" not in outcome:
+        return Result.from_dict(outcome)
+    if not as_json:
         fail(*outcome["error"].splitlines())
-    result = Result(**outcome)
-    show(result.text(width()))
-    raise typer.Exit(int(result.changed))
+    return Result("Nothing was compared", [(NOT_CHECKED, outcome["error"])], UNCHECKED)
+
+
+def _conclude(result: Result, as_json: bool) -> NoReturn:
+    if as_json:
+        print(json.dumps(result.to_dict(), indent=2))
+    else:
+        show(result.text(width()))
+    raise typer.Exit(EXIT_CODES[result.verdict])

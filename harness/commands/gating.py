@@ -1,37 +1,68 @@
-"""The half of `transformer-spec record` and `verify` that runs beside the user's code."""
+"""The half of `record`, `verify`, `compare` and `transfer` that runs beside the user's code."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import asdict
-from functools import partial
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from ..comparing.compare import compare as comparing
 from ..comparing.gate import recording, verification
 from ..comparing.result import Result, Unusable
+from ..comparing.transfer import transferring
 from ..reports.data import Data
+from . import weight_files
 from .errors import describe
 from .resolve import resolve
 
+Targets = Sequence[tuple[str, Path | None]]  # each with the file of its weights, if it has one
+
 
 def record(target: str, directory: str, hints: Data, overwrite: bool) -> Iterator[Data]:
-    yield _outcome(target, directory, hints, partial(recording, overwrite=overwrite))
+    yield _outcome([(target, None)], hints, lambda module: recording(module, directory, overwrite, hints))
 
 
 def verify(target: str, directory: str, hints: Data) -> Iterator[Data]:
-    yield _outcome(target, directory, hints, verification)
+    yield _outcome([(target, None)], hints, lambda module: verification(module, directory, hints))
 
 
-def _outcome(target: str, directory: str, hints: Data, job: Callable[..., Result]) -> Data:
-    """A result's fields, or an `error`."""
-    start = Path.cwd()
-    torch.manual_seed(0)
+def compare(targets: Targets, hints: Data, loaded: bool) -> Iterator[Data]:
+    yield _outcome(
+        targets, hints, lambda *both: comparing(*both, loaded=loaded, original_hints=hints, port_hints=hints)
+    )
+
+
+def transfer(targets: Targets, hints: Data, out: Path, overwrite: bool) -> Iterator[Data]:
+    def job(original: Any, port: Any) -> Result:
+        if result := transferring(original, port, hints, hints):
+            result.rows.append(("Written", f"{weight_files.write(port, out)} to {out}."))
+        return result
+
     try:
-        built = resolve(target, hints)
-        # Importing the target may have changed the working directory.
-        result = job(built.module, directory if Path.cwd() == start else start / directory, hints=hints)
+        weight_files.require_room(out, overwrite)
+    except Unusable as error:
+        yield {"error": str(error)}
+    else:
+        yield _outcome(targets, hints, job)
+
+
+def _outcome(targets: Targets, hints: Data, job: Callable[..., Result]) -> Data:
+    """A result as plain data, or an `error`."""
+    modules, calls = [], []
+    try:
+        for seed, (target, file) in enumerate(targets):  # two seeds, or a port that loads nothing would seem to have
+            torch.manual_seed(seed)
+            with contextlib.chdir(Path.cwd()):  # importing the target may change the working directory
+                built = resolve(target, hints)
+            if file:
+                weight_files.read(built.module, file)
+            modules.append(built.module)
+            calls += [("Built as", built.call)] if built.call else []
+        result = job(*modules)
     except Unusable as error:
         return {"error": str(error)}
     except BaseException as error:  # sys.exit() included
         return {"error": describe(error)}
-    return asdict(result) | {"rows": result.rows + [("Built as", built.call)] * bool(built.call)}
+    return replace(result, rows=result.rows + calls).to_dict()

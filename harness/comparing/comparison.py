@@ -1,178 +1,167 @@
-"""Replay a snapshot's trials on another module, and say what differs first and why."""
+"""Load a snapshot's weights into another module, and make its calls again.
+
+This is the one comparison behind `verify`, `compare` and `transfer`.
+"""
 
 import math
-import re
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
-from ..core.causes import one_per_cause
 from ..core.compare import COARSE, EXACT, difference
-from ..probes.parameters import SHARED
-from ..reports.wording import count, location, some
 from ..tracing.ops import REFUSALS, describe
-from . import roles
-from .result import CONVENTION, NOT_CHECKED, Row
-from .snapshot import Facts, Snapshot
-from .specimen import Specimen
+from . import calls, matching
+from .matching import Fit
+from .side import Side
+from .snapshot import Snapshot
 from .trials import INPUTS, MASKS, Trial, masks_in, source_padding_sites, spread
 
 # After a rounded constant, one ReLU on the other side of zero moves a gradient by about 1%.
 COARSE_GRADIENT = 0.05
-CHANGED = "Changed"
 
 
-@dataclass
-class Comparison:
-    snapshot: Snapshot
-    specimen: Specimen
-    slots: roles.Slots
-    rounding: float = 0.0  # allowed on top, for constants in half precision
-    compared: list[tuple[Trial, dict[str, Tensor]]] = field(default_factory=list)
-    lost: dict[str, None] = field(default_factory=dict)  # masks and inputs that the module no longer takes
-    skipped: list[str] = field(default_factory=list)
-    outputs: dict[str, str] = field(default_factory=dict)  # how they differ, by the trial's name
-    gradients: dict[str, str] = field(default_factory=dict)
-    error: float = 0.0
-
-    def __post_init__(self) -> None:
-        facts, specimen = self.snapshot.facts, self.specimen
-        same_cut = specimen.has_ends and sorted(facts.stages) == sorted(specimen.paths)
-        trials = [pair for pair in self.snapshot.trials if (same_cut or not pair[0].layers) and self._takes(pair[0])]
-        self.rounded = list(facts.rounded)
-        for trial in {trial.layers: trial for trial, _ in reversed(trials)}.values():
-            try:
-                self.rounded[trial.layers] |= specimen.is_rounded(specimen.trace(trial))
-            except REFUSALS:
-                continue  # the replay below reports it
-        for trial, expected in trials:
-            self._replay(trial, expected)
-
-    def _takes(self, trial: Trial) -> bool:
-        specimen, case = self.specimen, trial.case
-        if streams := [INPUTS[stream] for stream in case.inputs if stream not in specimen.convention.widths]:
-            self.lost |= dict.fromkeys(streams)
-        elif masks := [m for m in masks_in(spread(case, specimen.convention.widths)) if m not in specimen.masks]:
-            self.lost |= dict.fromkeys(MASKS[mask] for mask in masks)
-        elif trial.only and len(source_padding_sites(specimen.convention)) < 2:
-            pass  # one argument does for both now
-        elif not specimen.by_lengths or all((mask.int().diff() >= 0).all() for mask in case.padding.values()):
-            return True
-        self.skipped.append(trial.name)
-        return False
-
-    def _tolerance(self, trial: Trial) -> float:
-        return trial.slack * (COARSE + self.rounding if self.rounded[trial.layers] else EXACT)
-
-    def _replay(self, trial: Trial, expected: dict[str, Tensor]) -> None:
-        self.compared.append((trial, expected))
-        keys = [key for key in expected if trial.gradients and key.startswith("gradient/")]
-        try:
-            actual = self.specimen.run(replace(trial, gradients=bool(keys)), self.slots)
-        except REFUSALS as error:
-            self.outputs[trial.name] = f"it raises {describe(error)}"
-            return
-        got, wanted = actual["output"], expected["output"]
-        if got.shape != wanted.shape:
-            self.outputs[trial.name] = f"the output has shape {list(got.shape)}, not {list(wanted.shape)}."
-        elif (gap := _gap(got, wanted)) > self._tolerance(trial):
-            amount = f"differs by {gap:.2g} of its largest entry" if math.isfinite(gap) else "is finite in other places"
-            self.outputs[trial.name] = f"the output {amount}."
-        else:
-            self.error = max(self.error, gap / trial.slack)
-            self._compare_gradients(trial, actual, {key: expected[key] for key in keys})
-
-    def _compare_gradients(self, trial: Trial, actual: dict[str, Tensor], expected: dict[str, Tensor]) -> None:
-        """Each by its own size, but for those that are zero apart from noise, like the key bias's."""
-        if expected.keys() - actual.keys():
-            self.gradients[trial.name] = "the backward pass no longer runs."
-            return
-        sizes = {key: float(value.nan_to_num(0, 0, 0).norm()) for key, value in expected.items()}
-        floor = 1e-3 * max(sizes.values(), default=0)
-        for key in reversed(expected):  # in the order of the backward pass
-            gap = float((_finite(actual[key], expected[key]) - expected[key].nan_to_num(0, 0, 0)).norm())
-            if not gap <= (COARSE_GRADIENT if self.rounded[trial.layers] else 100 * EXACT) * max(sizes[key], floor):
-                name = key.removeprefix("gradient/")
-                self.gradients[trial.name] = f"the output is the same, but not the gradient of {name}."
-                return
+@dataclass(frozen=True)
+class Outcome:
+    trial: Trial
+    tolerance: float
+    error: float = 0.0  # of the output
+    problem: str = ""  # how the output or a gradient differs
+    raised: bool = False
 
     @property
-    def agreement(self) -> Row:
-        return "Compared", f"{count(len(self.compared), 'call')}, whose outputs agree to {max(self.error, 1e-16):.0e}."
+    def differs(self) -> bool:
+        return self.error > self.tolerance
 
-    def differences(self) -> Iterator[Row]:
-        for name, what in [*self.outputs.items(), *self.gradients.items()][:1]:
-            total = len(self.outputs) + len(self.gradients)
-            yield CHANGED, f"{total} of {count(len(self.compared), 'call')}. With {name}, {what}"
-        if self.outputs and (stage := self._first_stage()):
-            yield "First in", stage
-        is_named = any(finding.cause is SHARED for finding in self.specimen.findings)
-        if self.outputs and not is_named and (tied := [key for key in self.slots if not self._holds(key)]):
-            yield "Cause", f"Weights that were separate are now shared: {some(tied, 3)}."
 
-    def _holds(self, key: str) -> bool:
-        """Of two weights that are loaded into one parameter, only the later stays."""
-        loaded = self.snapshot.weights[key].double()
-        return _gap(self.slots[key].read().reshape(loaded.shape), loaded) == 0
+@dataclass(frozen=True)
+class Comparison:
+    snapshot: Snapshot
+    side: Side
+    fit: Fit
+    outcomes: Sequence[Outcome] = ()
+    skipped: Sequence[Trial] = ()
+    first: str | None = None  # the stage whose result differs first
+    steps: dict[str, float] = field(default_factory=dict)  # each stage's own error
+    merged: Sequence[str] = ()  # weights that were separate and are now shared
 
-    def _first_stage(self) -> str | None:
-        specimen = self.specimen
-        if specimen.reading.kind == "positional":
-            return "positions"
-        paths = specimen.paths
-        staged = [pair for pair in self.compared if pair[0].staged]
-        for trial, expected in staged:
-            try:
-                actual = specimen.stages(trial, specimen.trace(trial))
-            except REFUSALS:
-                return None
-            for key in (key for key in expected if key.startswith("stage/") and key in actual):
-                if _gap(actual[key], expected[key]) > self._tolerance(trial):
-                    name = key.removeprefix("stage/")
-                    return f"{name}, at `{paths[name]}`" if paths.get(name) else name
-        layers = [trial.name not in self.outputs for trial, _ in staged if trial.layers]
-        return "the head" if layers and all(layers) and staged[0][0].name in self.outputs else None
+    @property
+    def failed(self) -> list[Outcome]:
+        return sorted((each for each in self.outcomes if each.problem), key=lambda each: not each.differs)
 
-    def conventions(self) -> Iterator[Row]:
-        facts, specimen = self.snapshot.facts, self.specimen
-        plain = self.snapshot.trials[0][0]
-        whole = next((trial for trial, _ in self.compared if not trial.layers), None)
+    @property
+    def agrees(self) -> bool:
+        return bool(self.outcomes) and not self.failed
+
+    @property
+    def lost(self) -> list[str]:
+        """The inputs and masks that the module does not take."""
+        return [*dict.fromkeys(what for trial in self.skipped for what in _lacking(self.side, trial))]
+
+
+def compared(snapshot: Snapshot, side: Side, fits: Sequence[Fit], rounding: float = 0.0) -> Comparison:
+    """Under the first fit with which all calls agree; failing that, under the first that is usable, or just the first.
+
+    `rounding` is allowed on top, for constants in half precision.
+    """
+    usable = [fit for fit in fits if not fit.misfits]
+    if not usable:
+        return Comparison(snapshot, side, fits[0])
+    for fit in usable:
+        if (comparison := _replayed(snapshot, side, fit, rounding)).agrees:
+            return comparison
+    return _located(_replayed(snapshot, side, usable[0], rounding) if len(usable) > 1 else comparison)
+
+
+def _replayed(snapshot: Snapshot, side: Side, fit: Fit, rounding: float) -> Comparison:
+    matching.load(snapshot.weights, fit.slots)
+    rounded = [theirs or ours for theirs, ours in zip(snapshot.facts.rounded, side.rounded, strict=True)]
+    same_cut = side.has_ends and sorted(snapshot.facts.stages) == sorted(side.stages)
+    outcomes, skipped = [], []
+    for trial, expected in snapshot.trials:
+        if trial.layers and not same_cut:
+            continue
+        noise = COARSE + rounding if rounded[trial.layers] or rounding else EXACT
+        if _takes(side, trial) and (outcome := outcome_of(side, trial, expected, fit, noise)):
+            outcomes.append(outcome)
+        else:
+            skipped.append(trial)
+    now = calls.steps(side) if fit.by_role and snapshot.steps else {}
+    steps = {stage: _gap(now[stage], snapshot.steps[stage]) for stage in now if stage in snapshot.steps}
+    return Comparison(snapshot, side, fit, outcomes, skipped, steps=steps)
+
+
+def _lacking(side: Side, trial: Trial) -> list[str]:
+    widths = side.convention.widths
+    inputs = [INPUTS[stream] for stream in trial.case.inputs if stream not in widths]
+    return inputs or [MASKS[mask] for mask in masks_in(spread(trial.case, widths)) if mask not in side.masks]
+
+
+def _takes(side: Side, trial: Trial) -> bool:
+    if _lacking(side, trial) or (trial.only and len(source_padding_sites(side.convention)) < 2):
+        return False
+    return not side.takes_lengths or all((mask.int().diff() >= 0).all() for mask in trial.case.padding.values())
+
+
+def outcome_of(side: Side, trial: Trial, expected: calls.Results, fit: Fit, noise: float) -> Outcome | None:
+    """None where the module draws random numbers of its own in training."""
+    gradients = {key: value for key, value in expected.items() if key.startswith("gradient/")}
+    outcome = Outcome(trial, trial.slack * noise, math.inf)
+    try:
+        actual = calls.run(side, replace(trial, gradients=bool(gradients)), fit.slots)
+    except REFUSALS as error:
+        return replace(outcome, problem=f"it raises {describe(error)}", raised=True)
+    if not actual:
+        return None
+    got, wanted = actual["output"], expected["output"]
+    if got.shape != wanted.shape:
+        return replace(outcome, problem=f"the output has shape {list(got.shape)}, not {list(wanted.shape)}.")
+    outcome = replace(outcome, error=_gap(got, wanted))
+    if not outcome.differs:
+        return replace(outcome, problem=_gradient_problem(actual, gradients, noise > EXACT))
+    amount = f"differs by {outcome.error:.2g} of its largest entry"
+    return replace(
+        outcome, problem=f"the output {amount if outcome.error < math.inf else 'is finite in other places'}."
+    )
+
+
+def _gradient_problem(actual: calls.Results, expected: calls.Results, rounded: bool) -> str:
+    """Each by its own size, but for those that are zero apart from noise, like the key bias's."""
+    if expected.keys() - actual.keys():
+        return "the backward pass no longer runs."
+    sizes = {key: float(value.nan_to_num(0, 0, 0).norm()) for key, value in expected.items()}
+    floor = 1e-3 * max(sizes.values(), default=0)
+    for key in reversed(expected):  # in the order of the backward pass
+        gap = float((_finite(actual[key], expected[key]) - expected[key].nan_to_num(0, 0, 0)).norm())
+        if not gap <= (COARSE_GRADIENT if rounded else 100 * EXACT) * max(sizes[key], floor):
+            return f"the output is the same, but not the gradient of {key.removeprefix('gradient/')}."
+    return ""
+
+
+def _located(comparison: Comparison) -> Comparison:
+    if not any(each.differs for each in comparison.outcomes):
+        return comparison
+    merged = matching.lost(comparison.snapshot.weights, comparison.fit.slots)
+    return replace(comparison, first=_first_stage(comparison), merged=merged)
+
+
+def _first_stage(comparison: Comparison) -> str | None:
+    side, results = comparison.side, {trial.name: kept for trial, kept in comparison.snapshot.trials}
+    if side.reading.kind == "positional":
+        return "positions"
+    staged = [each for each in comparison.outcomes if each.trial.staged]
+    for outcome in staged:
         try:
-            now = specimen.calling(whole) if whole else facts.calling
+            actual = calls.stages(side, outcome.trial)
         except REFUSALS:
-            return
-        for what in {**facts.calling, **now}:
-            before, after = facts.calling.get(what, "none"), now.get(what, "none")
-            if before != after and (what != "result" or whole is plain):
-                yield CONVENTION, f"The {what} was {before}. It is now {after}."
-
-    def gaps(self) -> Iterator[Row]:
-        if self.skipped:
-            yield NOT_CHECKED, f"{count(len(self.skipped), 'call')} that it no longer takes: {some(self.skipped, 3)}."
-
-
-def causes(facts: Facts, specimen: Specimen) -> Iterator[Row]:
-    """Findings that have come or gone, and options that have changed."""
-    for finding in one_per_cause(map(replace, specimen.findings)):
-        if finding.severity != "note" and _nameless(facts.findings.get(finding.id, "")) != _nameless(finding.summary):
-            where = [f"At {location(place.file, place.line)}" for place in finding.places if place.file][:1]
-            yield "Cause", "\n".join([f"{finding.id}: {finding.summary}", *where])
-    for id in sorted(facts.findings.keys() - {finding.id for finding in specimen.findings}):
-        yield "No longer", f"{id}: {facts.findings[id]}"
-    options = specimen.options()
-    gone, come = [x for x in facts.options if x not in options], [x for x in options if x not in facts.options]
-    if gone or come:
-        yield "Options", "; ".join(f"{when} {', '.join(own)}" for when, own in (("was", gone), ("is", come)) if own)
-
-
-def new_faults(facts: Facts, specimen: Specimen) -> list[str]:
-    return [each.id for each in specimen.findings if each.severity == "fault" and each.id not in facts.findings]
-
-
-def _nameless(summary: str) -> str:
-    return re.sub("`[^`]*`", "", summary)
+            return None
+        for key, expected in results[outcome.trial.name].items():
+            if key in actual and _gap(actual[key], expected) > outcome.tolerance:
+                name = key.removeprefix("stage/")
+                return f"{name}, at `{side.stages[name]}`" if side.stages.get(name) else name
+    layers = [not each.differs for each in staged if each.trial.layers]
+    return "the head" if layers and all(layers) and staged[0].differs else None
 
 
 def _finite(actual: Tensor, expected: Tensor) -> Tensor:

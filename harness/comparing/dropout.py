@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..calling.hints import submodules
+from ..probes.dropout import training
 from ..tracing.borrow import Borrowed
 from ..tracing.ops import DROPOUTS, REFUSALS, Widen, name_of
 from ..tracing.spelling import PACKED_ATTENTION
@@ -37,14 +37,9 @@ def _dropped(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> float:
 
 def expected_drops(borrowed: Borrowed, call: Callable[[], object]) -> float | None:
     """The number of entries that one call drops on average. None if it draws its own random numbers, or fails."""
-    borrowed.reset()
-    for module in submodules(borrowed.module):
-        module.train()
     try:
-        with torch.no_grad(), Tally() as tally:
+        with training(borrowed), torch.no_grad(), Tally() as tally:
             call()
     except REFUSALS:
         return None
-    finally:
-        borrowed.reset()
     return None if math.isnan(tally.dropped) else float(tally.dropped)

@@ -1,9 +1,8 @@
 """`record` what a module does before a refactor, and `verify` that it does the same after it."""
 
-import math
+import contextlib
 import os
-import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,20 +10,24 @@ from typing import Any
 import torch
 from rich.filesize import decimal
 
-from ..calling.calls import runs
-from ..calling.channel import ADDITIVE, BLOCKED
-from ..core.weights import randomise
-from ..reports.wording import count, some
-from . import matching, roles, store
-from .comparison import CHANGED, Comparison, causes, new_faults
-from .result import BY_NAME, CONVENTION, NOT_CHECKED, Result, Row, Unusable
-from .snapshot import Facts, frozen_in, slots_of, take
-from .specimen import Specimen, Target, opened
-from .trials import INPUTS, spread
+from .. import runner
+from ..analysis import Analysis, analyse
+from ..calling.hints import Hints
+from ..judging.verdict import judge, judge_alone
+from ..probes.alone.read import read_alone
+from ..reports.wording import count
+from ..tracing.borrow import Borrowed
+from ..tracing.exclusive import exclusive
+from . import changes, format_1, matching, roles, rows, store
+from .comparison import Comparison, compared
+from .differences import as_difference, gone, in_traits, new_faults
+from .result import BY_NAME, CHANGED, CONVENTION, DIFFERS, Result, Unusable, warned
+from .side import Side, Target, opened
+from .snapshot import take
+from .trials import lengths_of, plan_for, trials_of
 
 Folder = str | os.PathLike[str]
-# Changes that the output of one call in eval mode cannot show.
-UNSEEN = ("dropout.", "call.state-kept", "call.changes-its-input", "parameters.unregistered")
+WARNING = "Warning"
 
 
 def record(module: Target, directory: Folder, *, overwrite: bool = False, **hints: Any) -> Result:
@@ -32,7 +35,8 @@ def record(module: Target, directory: Folder, *, overwrite: bool = False, **hint
 
     The hints are those of `check`. Raises ValueError if the folder holds a baseline already, unless `overwrite` is set.
     """
-    return warned(recording(module, directory, overwrite, hints), BY_NAME)
+    with exclusive():
+        return warned(recording(module, directory, overwrite, hints), BY_NAME)
 
 
 def verify(module: Target, directory: Folder, **hints: Any) -> Result:
@@ -41,110 +45,96 @@ def verify(module: Target, directory: Folder, **hints: Any) -> Result:
     A changed calling convention is a warning. A baseline that is missing, damaged or does not fit raises ValueError.
     """
     __tracebackhide__ = True
-    result = verification(module, directory, hints)
-    if result.changed:
-        raise AssertionError(result)
-    return warned(result, CONVENTION)
+    with exclusive():
+        result = verification(module, directory, hints)
+        if result.changed:
+            raise AssertionError(result)
+        return warned(result, CONVENTION, WARNING)
 
 
-def warned(result: Result, *labels: str) -> Result:
-    if sentences := [f"{label}: {text}" for label, text in result.rows if label in labels]:
-        warnings.warn("\n".join(sentences), stacklevel=3)
-    return result
-
-
-def recording(module: Target, directory: Folder, overwrite: bool, hints: dict[str, Any]) -> Result:
+def recording(module: Target, directory: Folder, overwrite: bool, hints: Mapping[str, Any]) -> Result:
     store.require_room(Path(directory), overwrite)
-    with opened(module, hints) as specimen:
-        held = roles.held(slots_of(specimen))
-        weights = [parameter for parameter in specimen.borrowed.parameters if parameter in held]
-        randomise(weights, seed=2)
-        for parameter in weights:
-            parameter.data.copy_(parameter.data.half())  # two bytes each on disk, and nothing lost
-        snapshot = take(specimen, torch.float16)
-    size, facts = store.save(snapshot, Path(directory), overwrite), snapshot.facts
-    held_by = f"{count(len(snapshot.weights), 'weight')} by {'role' if facts.by_role else 'name'}"
-    rows = [("Stored", f"{held_by} and {count(len(snapshot.trials), 'call')}, in {decimal(size)}.")]
+    with _checked(module, hints) as side:
+        slots = side.roles if side.roles is not None and side.has_formulas else roles.by_name(side.weights)
+        plan = plan_for(side)
+        trials = [*trials_of(side, plan, lengths_of(side)), *plan.long_rows()]
+        snapshot = take(side, slots, side.draw(slots), trials, by_role=slots is side.roles)
+        facts = replace(snapshot.facts, drops=changes.drops(side, snapshot.plain))
+        snapshot = replace(snapshot, facts=facts, usage=changes.usage(side))
+    size = store.save(snapshot, Path(directory), overwrite)
+    held = f"{count(len(snapshot.weights), 'weight')} by {'role' if facts.by_role else 'name'}"
+    stored = ", ".join([held, count(len(snapshot.trials), "call"), *(f"its {name}" for name in snapshot.usage)])
+    said = [("Stored", f"{stored}, in {decimal(size)}.")]
     if not facts.by_role:
-        rows.append((BY_NAME, "Not every weight's role was found, so the parameters must keep their names and shapes."))
-    rows += [("As it is", f"{id}: {summary}") for id, summary in facts.findings.items()]
-    return Result(f"{facts.name} is recorded in {directory}", rows + snapshot.gaps)
+        said.append((BY_NAME, "Not every weight's role was found, so the parameters must keep their names and shapes."))
+    said += [("As it is", f"{id}: {facts.findings[id]}") for id in facts.faults]
+    return Result(f"{facts.name} is recorded in {directory}", said + snapshot.gaps)
 
 
-def verification(module: Target, directory: Folder, hints: dict[str, Any]) -> Result:
+def verification(module: Target, directory: Folder, hints: Mapping[str, Any]) -> Result:
     snapshot = store.load(Path(directory))
-    facts = snapshot.facts
-    versions = [("torch", f"Recorded with {facts.torch}, verified with {torch.__version__}.")]
-    with opened(module, hints) as specimen:
-        differs = f"{specimen.name} differs from the baseline in {directory}"
-        matching.require_same_inputs(snapshot, specimen)
-        try:
-            slots, by_role = matching.match(snapshot, specimen)
-        except matching.Misfit as misfit:
-            if not new_faults(facts, specimen):
-                raise
-            return Result(differs, [(CHANGED, str(misfit)), *causes(facts, specimen)], changed=True)
-        matching.load(snapshot.weights, slots)
-        comparison = Comparison(snapshot, specimen, slots)
-        training = list(_training(comparison))
-        changes = [*comparison.differences(), *_losses(comparison), *_misread(comparison)]
-        changes += [*_behaviour(facts, specimen, slots), *(row for row in training if row[0] == CHANGED)]
-        notes = [*comparison.conventions(), *(_moved(facts, specimen, slots) if by_role else ())]
-        notes += [matching.NAMES_USED] * (not by_role)
-        notes += [*comparison.gaps(), *snapshot.gaps, *(row for row in training if row[0] != CHANGED)]
-        if changes:
-            return Result(differs, [*changes, *causes(facts, specimen), *notes, *versions], changed=True)
-        if not comparison.compared:
-            raise Unusable(f"{specimen.name} does not fit: it takes none of the recorded calls.")
-        if faults := sorted({*new_faults(facts, specimen)}):
-            notes.append((NOT_CHECKED, f"No recorded call shows it, but `check` now finds {', '.join(faults)}."))
-    return Result(f"{specimen.name} behaves as recorded in {directory}", [comparison.agreement, *notes])
+    with _checked(module, hints, own_eps=snapshot.facts.format > 1) as side:
+        matching.require_same_inputs(snapshot, side)
+        fits = (
+            [matching.by_role(snapshot, side, side.roles)] if snapshot.facts.by_role and side.roles is not None else []
+        )
+        return _verdict(compared(snapshot, side, [*fits, matching.by_name(snapshot, side)]), directory)
 
 
-def _losses(comparison: Comparison) -> Iterator[Row]:
-    """An input whose argument is gone is a new convention. One that is still accepted, and ignored, is a change."""
-    facts, arguments = comparison.snapshot.facts, comparison.specimen.convention.parameters
-    inputs = [what for what in comparison.lost if what in INPUTS.values()]
-    removed = len(arguments) <= len(facts.arguments) - len(inputs)
-    for what in comparison.lost:
-        if what not in inputs:
-            yield CHANGED, f"It no longer obeys the {what}."
-        elif not removed or any(f"`{name}`" in facts.calling[what] for name in arguments):
-            yield CHANGED, f"It no longer reads the {what}."
+@contextlib.contextmanager
+def _checked(module: Target, hints: Mapping[str, Any], own_eps: bool = True) -> Iterator[Side]:
+    """With all that `check` finds."""
+    name, allow = runner.name_of(module), hints.get("allow", ())
+    allowed = [allow] if isinstance(allow, str) else [*allow]
+
+    def check(borrowed: Borrowed, given: Hints) -> Analysis:
+        alone, analysis = read_alone(borrowed, given), analyse(borrowed, given, progress)
+        report = judge_alone(name, borrowed, alone, allowed) if alone else judge(name, analysis, allowed, progress)
+        waived = (replace(each, severity="variant") if each.id in allowed else each for each in report.findings)
+        return replace(analysis, findings=tuple(waived))
+
+    given = Hints(**{key: value for key, value in hints.items() if key != "allow"})
+    with runner._progress(name) as progress, opened(module, given, check, runner.PARAMETER_LIMIT, own_eps) as side:
+        progress("making the recorded calls")
+        yield side
 
 
-def _misread(comparison: Comparison) -> Iterator[Row]:
-    """Going over to additive masks is a new convention, unless a caller's boolean one is silently added as 0 and 1."""
-    convention = comparison.specimen.convention
-    for name in comparison.snapshot.facts.booleans:
-        if (channel := convention.channels.get(name)) and channel.code == ADDITIVE:
-            as_before = convention.given({name: replace(channel, code=BLOCKED)})
-            cases = [spread(trial.case, convention.widths) for trial, _ in comparison.compared if not trial.layers]
-            if any(runs(as_before, case) for case in cases if channel.is_needed(case)):
-                yield CHANGED, f"`{name}` still accepts a boolean mask, but obeys only an additive one."
+def _verdict(comparison: Comparison, directory: Folder) -> Result:
+    side, facts, misfits = comparison.side, comparison.snapshot.facts, comparison.fit.misfits
+    faults, is_old = new_faults(facts, side), facts.format == 1
+    if misfits and not faults:
+        raise Unusable(_misfit(comparison))
+    certain = [each for each in faults if not is_old or format_1.would_have_seen(facts, side, each)]
+    traits = list(in_traits(facts, side, "the baseline", 0))
+    more = [each.row(CHANGED) for each in misfits] or list(changes.changes(comparison))
+    changed = [row for row in more if row[0] == CHANGED]
+    notes = [*rows.notes(comparison), *(row for row in more if row[0] != CHANGED), *[format_1.COVERAGE] * is_old]
+    if comparison.failed or changed or traits or certain:
+        causes = [*traits, *map(as_difference, faults), *rows.merged(comparison)]
+        said = [*rows.outputs(comparison), *changed, *(each.row() for each in causes), *format_1.options(facts, side)]
+        said += [
+            ("No longer", f"{id}: {summary}")
+            for id, summary in gone(facts, side).items()
+            if is_old or id in facts.faults
+        ]
+        said += [*notes, ("torch", f"Recorded with {facts.torch}, verified with {torch.__version__}.")]
+        title = f"{side.name} differs from the baseline in {directory}"
+        return Result(title, said, DIFFERS, causes, rows.steps(comparison, causes))
+    if not comparison.outcomes:
+        raise Unusable(f"{side.name} does not fit: it takes none of the recorded calls.")
+    doubts = [(WARNING, f"The baseline cannot tell whether this is new. {each.id}: {each.summary}") for each in faults]
+    said = [*rows.outputs(comparison), *doubts, *notes]
+    return Result(f"{side.name} behaves as recorded in {directory}", said, steps=rows.steps(comparison, []))
 
 
-def _behaviour(facts: Facts, specimen: Specimen, slots: roles.Slots) -> Iterator[Row]:
-    now = {finding.id for finding in specimen.findings}
-    if unseen := sorted(id for id in now ^ facts.findings.keys() if id.startswith(UNSEEN)):
-        yield CHANGED, f"What it does in training or between calls: {', '.join(unseen)}."
-    if flipped := sorted({*facts.frozen} ^ {*frozen_in(slots, specimen)}):
-        yield CHANGED, f"Frozen before or now, but not both: {some(flipped, 3)}."
-
-
-def _training(comparison: Comparison) -> Iterator[Row]:
-    plain, before = comparison.snapshot.trials[0][0], comparison.snapshot.facts.drops
-    now = comparison.specimen.drops(plain) if plain.name not in comparison.skipped else None
-    if before is None or now is None:
-        yield NOT_CHECKED, "The amount of dropout in training, which could not be counted."
-    elif not math.isclose(before, now, rel_tol=1e-6):
-        yield CHANGED, f"In training, dropout takes {now:.6g} entries of a call on average. It took {before:.6g}."
-
-
-def _moved(facts: Facts, specimen: Specimen, slots: roles.Slots) -> Iterator[Row]:
-    """The one case in which an old checkpoint loads without complaint and gives other results."""
-    named = roles.at_addresses(facts.weights, specimen.borrowed)
-    fitting = {key: slot.read() for key, slot in named.items() if slot.shape == slots[key].shape}
-    if moved := [key for key, value in fitting.items() if not torch.equal(value, slots[key].read())]:
-        advice = "Carry checkpoints over with `transfer`, not `load_state_dict`."
-        yield CONVENTION, f"The parameters that held {some(moved, 3)} now mean something else. {advice}"
+def _misfit(comparison: Comparison) -> str:
+    side, facts = comparison.side, comparison.snapshot.facts
+    unread = side.name if facts.by_role else f"the earlier {facts.name}"
+    by_name = [f"Weights were matched by name, as {unread} shows no roles."] * (not comparison.fit.by_role)
+    return " ".join(
+        [
+            f"{side.name} does not fit.",
+            *(" ".join(each.row()[1].splitlines()) for each in comparison.fit.misfits),
+            *by_name,
+        ]
+    )

@@ -1,65 +1,86 @@
-"""Find where a snapshot's weights belong in another module."""
+"""Find where a snapshot's weights belong in another module, and put them there."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
+from ..core.weights import Slot
 from ..reports.wording import some
-from . import roles
-from .result import BY_NAME, Unusable
+from . import conventions, roles
+from .result import BY_NAME, Difference, Unusable
+from .side import Side
 from .snapshot import Snapshot
-from .specimen import Specimen
 from .trials import INPUTS
 
 NAMES_USED = BY_NAME, "Weights were matched by name, since not every role was found."
 
 
-class Misfit(Unusable):
-    """The weights have no place in the module."""
+@dataclass(frozen=True)
+class Fit:
+    slots: roles.Slots  # the module's, under the snapshot's keys
+    by_role: bool
+    misfits: list[Difference] = field(default_factory=list)
 
 
-def require_same_inputs(snapshot: Snapshot, specimen: Specimen) -> None:
-    now = specimen.inputs()
+def require_same_inputs(snapshot: Snapshot, side: Side) -> None:
+    now = conventions.inputs(side)
     for stream, then in snapshot.facts.inputs.items():
         if now.get(stream, then) != then:
-            raise Unusable(f"{specimen.name} does not fit: its {INPUTS[stream]} has {now[stream]}, expected {then}.")
+            raise Unusable(f"{side.name} does not fit: its {INPUTS[stream]} has {now[stream]}, expected {then}.")
 
 
-def match(snapshot: Snapshot, specimen: Specimen) -> tuple[roles.Slots, bool]:
-    """A slot for each weight, and whether they were found by role."""
-    facts, used = snapshot.facts, roles.used_weights(specimen.borrowed, specimen.reading)
-    by_role = specimen.roles if facts.by_role else None
-    if by_role is not None and not (unfit := list(_misfits(snapshot.weights, by_role))):
-        return {key: by_role[key] for key in snapshot.weights}, True
-    named = roles.at_addresses(facts.weights, specimen.borrowed)
-    extra = {
-        name: slot
-        for name, slot in roles.by_name(specimen.borrowed).items()
-        if slot.parameters[0] in used - roles.held(named)
-    }
-    misnamed = list(_misfits(snapshot.weights, named | {f"`{name}`": slot for name, slot in extra.items()}))
+def by_role(snapshot: Snapshot, side: Side, slots: roles.Slots) -> Fit:
+    """`slots` are the module's roles, or as many of them as the snapshot is to fill."""
+    return Fit(slots, True, list(_misfits(snapshot, side, slots)))
+
+
+def by_name(snapshot: Snapshot, side: Side) -> Fit:
+    slots = roles.at_addresses(snapshot.facts.weights, side.weights)
+    unfilled = roles.used_weights(side.reading, side.weights) - roles.held(slots)
+    extra = {name: slot for name, slot in roles.by_name(side.weights).items() if slot.parameters[0] in unfilled}
+    misfits = list(_misfits(snapshot, side, slots | {f"`{name}`": slot for name, slot in extra.items()}))
     # A range of rows has its shape in a longer parameter too, whose other rows would keep their own values.
-    filled = sum(slot.shape.numel() for slot in named.values()) >= sum(p.numel() for p in roles.held(named))
-    if not misnamed and filled:
-        return named, False
-    if by_role is not None:
-        raise Misfit(f"{specimen.name} does not fit: {'; '.join(unfit)}.")
-    unread = specimen.name if facts.by_role else f"the earlier {facts.name}"
-    reason = "; ".join(misnamed) or "its parameters have other sizes"
-    raise Misfit(f"{specimen.name} does not fit: {reason}. Weights were matched by name, as {unread} shows no roles.")
+    if not misfits and sum(slot.shape.numel() for slot in slots.values()) < sum(p.numel() for p in roles.held(slots)):
+        misfits.append(Difference("shape", "Its parameters have other sizes."))
+    return Fit(slots, False, misfits)
 
 
-def _misfits(weights: Mapping[str, Tensor], slots: roles.Slots) -> Iterator[str]:
-    if missing := [key for key in weights if key not in slots]:
-        yield f"it lacks {some(missing, 3)}"
-    if extra := [key for key in slots if key not in weights]:
-        yield f"it also has {some(extra, 3)}"
-    for key in filter(slots.__contains__, weights):
-        if (shape := [size for size in slots[key].shape if size != 1]) != list(weights[key].shape):
-            yield f"{key} has shape {shape}, expected {list(weights[key].shape)}"
-            return
+def shape_of(slot: Slot) -> list[int]:
+    return [size for size in slot.shape if size != 1]
 
 
-def load(weights: Mapping[str, Tensor], slots: roles.Slots) -> None:
+def name_in(snapshot: Snapshot, key: str) -> str:
+    address = snapshot.facts.weights[key]
+    return snapshot.facts.names.get(key, [address[0] if address else key])[0]
+
+
+def _misfits(snapshot: Snapshot, side: Side, slots: roles.Slots) -> Iterator[Difference]:
+    weights = snapshot.weights
+    if missing := [*dict.fromkeys(name_in(snapshot, key) for key in weights if key not in slots)]:
+        yield Difference("missing weights", f"It lacks a counterpart of {some(missing, 3)}.")
+    if extra := [*dict.fromkeys(side.names(slot)[0] for key, slot in slots.items() if key not in weights)]:
+        yield Difference("extra weights", f"It also has {some(extra, 3)}.")
+    shapes = {key: (shape_of(slots[key]), shape_of(weights[key])) for key in weights if key in slots}
+    for own, expected in {str(pair): pair for pair in shapes.values() if pair[0] != pair[1]}.values():
+        names = [*dict.fromkeys(side.names(slots[key])[0] for key in shapes if shapes[key] == (own, expected))]
+        yield Difference("shape", f"A weight has shape {own}, expected {expected}.", names=names)
+
+
+def value_of(slot: Slot) -> Tensor:
+    """On the CPU. Move first, cast second: from MPS, both at once can silently copy nothing."""
+    stored = slot.read(lambda parameter: parameter.detach()).cpu()
+    return stored.double() + slot.offset if slot.offset else stored
+
+
+def load(weights: roles.Slots, slots: roles.Slots) -> None:
     for key, slot in slots.items():
-        slot.write(weights[key].reshape(slot.shape))
+        value = value_of(weights[key]).reshape(slot.shape)
+        slot.write(value.double() if slot.offset else value)
+
+
+def lost(weights: roles.Slots, slots: roles.Slots) -> list[str]:
+    """After loading: of two weights that went into one place, only the later has stayed."""
+    now = ((key, value_of(slot).flatten()) for key, slot in slots.items())
+    return [key for key, own in now if not torch.allclose(own, value_of(weights[key]).flatten().to(own), 1e-12, 1e-15)]

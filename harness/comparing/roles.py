@@ -1,4 +1,7 @@
-"""Name each weight of a module by what it does, or failing that by what it is called."""
+"""Name each weight of a module by what it does, or failing that by what it is called.
+
+Roles are spelt as baselines store them: `encoder.0.self.q.weight`, `input.embedding.matrix.0`, `head.vector.0`.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,57 +17,86 @@ from ..wiring.formula import slots_of
 from ..wiring.reading import Reading
 
 Slots = dict[str, Slot]
+Named = Mapping[str, Tensor]
 Address = tuple[str, int | None, int | None]  # a parameter's name, and a range of its rows
 
 
-def weights_of(borrowed: Borrowed) -> dict[str, nn.Parameter]:
-    """By name. A frozen table that peaks at 1 holds sines or a mask: that is code, to be compared and not replaced."""
+def weights_of(borrowed: Borrowed) -> Named:
+    """A frozen table that peaks at 1 holds sines or a mask: that is code, to be compared and not replaced."""
     drawn = set(borrowed.drawn)
     learned = [p for p in borrowed.parameters if p.numel() and (p in drawn or not 0.999 < p.abs().max() <= 1)]
     return {borrowed.paths[id(parameter)]: parameter for parameter in learned}
 
 
-def used_weights(borrowed: Borrowed, reading: Reading) -> set[Tensor]:
-    return set(_parameters([reading.whole.output])) & set(weights_of(borrowed).values())
+def used_weights(reading: Reading, weights: Named) -> set[Tensor]:
+    """An expert that no token chose is used too."""
+    in_parts = held(slots_of(reading.wiring)) if reading.wiring else set()
+    return {*_parameters([reading.whole.output]), *in_parts} & {*weights.values()}
 
 
-def by_name(borrowed: Borrowed) -> Slots:
-    return {name: Slot((parameter,)) for name, parameter in weights_of(borrowed).items()}
+def by_name(weights: Named) -> Slots:
+    return {name: Slot((parameter,)) for name, parameter in weights.items()}
 
 
-def by_role(borrowed: Borrowed, reading: Reading) -> Slots | None:
+def by_role(reading: Reading, weights: Named) -> Slots | None:
     """In the order of the forward pass. None unless every weight that the output depends on has a role."""
-    stages, used = reading.parts, used_weights(borrowed, reading)
-    layers = slots_of(reading.wiring) if reading.wiring else {}
-    if not (stages or reading.encodings) or any(not stage.form for stage in stages):
+    if not (reading.parts or reading.encodings):
         return None
-    found = {role: slot for role, slot in layers.items() if slot.writable}
-    slots = dict(_fronts(reading, used)) | found | dict(_head(reading, used - held(found)))
-    return slots if len(found) == len(layers) and held(slots) == used else None
+    used, own = used_weights(reading, weights), {*weights.values()}
+    layers = slots_of(reading.wiring) if reading.wiring else {}
+    layers = {role: slot for role, slot in layers.items() if own.issuperset(slot.parameters)}
+    fronts = dict(_fronts(reading, used))
+    slots = fronts | layers | dict(_head(reading, used - held(layers), held(fronts)))
+    return slots if held(slots) == used else None
+
+
+def in_buffers(reading: Reading, module: nn.Module) -> dict[str, tuple[str, Tensor]]:
+    """By role, with its name: a router's bias on the choice is learnt without gradients, and often kept as a buffer."""
+    buffers = {each.data_ptr(): (name, each) for name, each in module.named_buffers() if each.ndim == 1}
+    slots = slots_of(reading.wiring) if reading.wiring else {}
+    biases = {role: slot.start for role, slot in slots.items() if role.endswith(".router.selection")}
+    return {role: buffers[start] for role, start in biases.items() if start in buffers}
+
+
+def is_head(role: str) -> bool:
+    return role.startswith("head.")
+
+
+def is_words(role: str) -> bool:
+    return ".embedding.matrix." in role
+
+
+def is_table(role: str) -> bool:
+    """Whether its rows stand for words or for positions."""
+    return is_words(role) or ".front.matrix." in role
+
+
+def embedding_of(stream: str, streams: int) -> str:
+    return f"{_side(stream, streams)}.embedding.matrix.0"
 
 
 def held(slots: Slots) -> set[Tensor]:
     return {parameter for slot in slots.values() for parameter in slot.parameters}
 
 
-def addresses(slots: Slots, borrowed: Borrowed) -> dict[str, Address | None]:
-    """None for a weight that is transposed or scattered."""
-    return {
-        key: (borrowed.paths[id(slot.parameters[0])], slot.index.start, slot.index.stop)
-        if isinstance(slot.index, slice)
-        else None
-        for key, slot in slots.items()
-    }
+def address(slot: Slot, name: str) -> Address | None:
+    """None for a weight that is transposed, scattered or stored with an offset."""
+    if isinstance(slot.index, slice) and not slot.offset:
+        return name, slot.index.start, slot.index.stop
+    return None
 
 
-def at_addresses(wanted: Mapping[str, Address | None], borrowed: Borrowed) -> Slots:
+def at_addresses(wanted: Mapping[str, Address | None], weights: Named) -> Slots:
     """Those of another module's weights that this one keeps under the same name."""
-    own = weights_of(borrowed)
-    return {key: Slot((own[at[0]],), slice(*at[1:])) for key, at in wanted.items() if at and at[0] in own}
+    return {key: Slot((weights[at[0]],), slice(*at[1:])) for key, at in wanted.items() if at and at[0] in weights}
 
 
 def _parameters(nodes: Iterable[Node]) -> list[Tensor]:
     return [node.parameter for node in ancestors(nodes) if node.parameter is not None]
+
+
+def _side(stream: str, streams: int) -> str:
+    return "source" if stream == "memory" else "target" if streams > 1 else "input"
 
 
 def _fronts(reading: Reading, used: set[Tensor]) -> Iterator[tuple[str, Slot]]:
@@ -72,31 +104,32 @@ def _fronts(reading: Reading, used: set[Tensor]) -> Iterator[tuple[str, Slot]]:
     if not reading.parts:
         yield from _numbered("positions", [Slot((p,)) for p in _parameters([reading.whole.output]) if p in used])
     for stream, front in reading.fronts.items() if reading.ends else ():
-        side = "source" if stream == "memory" else "target" if len(reading.fronts) > 1 else "input"
+        side = _side(stream, len(reading.fronts))
         node = lookup(reading.whole, stream) if stream in reading.convention.tokens else None
-        words = [Slot((p,)) for p in _parameters([node] if node else []) if p in used]
-        yield from _numbered(f"{side}.embedding", words)
-        others = [p for p in _parameters([front.entry]) if p in used and all(p is not w.parameters[0] for w in words)]
+        words = [p for p in _parameters([node] if node else []) if p in used]
+        yield from _numbered(f"{side}.embedding", [Slot((p,)) for p in words])
+        others = [p for p in _parameters([front.entry]) if p in used - {*words}]
         # By size, so that the order of the terms of a sum does not matter.
         yield from _numbered(f"{side}.front", [Slot((p,)) for p in sorted(others, key=Tensor.numel, reverse=True)])
 
 
-def _head(reading: Reading, left: set[Tensor]) -> Iterator[tuple[str, Slot]]:
-    """What is used after the last layer, which may be an embedding again."""
+def _head(reading: Reading, left: set[Tensor], tables: set[Tensor]) -> Iterator[tuple[str, Slot]]:
+    """What is used after the last layer, which may be one of the `tables` again."""
     if not (reading.ends and reading.parts):
         return
     whole, slots = reading.whole, list[Slot]()
     last = max((n.index for n in whole.nodes if n.streams and any(_is_layers(p, left) for p in n.parents)), default=0)
-    for node in ancestors([whole.output]):
-        if node.index > last and node.streams:
-            projection = as_projection(node, whole.case.sizes)
-            turned = (
-                projection.slots("head").get("head.weight") if projection else None
-            )  # as [out, in], however it is stored
-            for parameter in _parameters(parent for parent in node.parents if parent.weighty):
-                if parameter in left:
-                    slots.append(turned if turned and parameter is turned.parameters[0] else Slot((parameter,)))
+    for node in (node for node in ancestors([whole.output]) if node.index > last and node.streams):
+        for parameter in _parameters(parent for parent in node.parents if parent.weighty):
+            if parameter in left:
+                slots.append(Slot((parameter,)) if parameter in tables else _out_by_in(parameter, node, reading))
     yield from _numbered("head", slots)
+
+
+def _out_by_in(parameter: Tensor, node: Node, reading: Reading) -> Slot:
+    projection = as_projection(node, reading.whole.case.sizes) if parameter.ndim > 1 else None
+    turned = projection.slots("head").get("head.weight") if projection else None
+    return turned if turned and parameter is turned.parameters[0] else Slot((parameter,))
 
 
 def _is_layers(node: Node, left: set[Tensor]) -> bool:

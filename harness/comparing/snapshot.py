@@ -1,22 +1,32 @@
-"""A snapshot is what a module did with known weights: the content of a baseline."""
+"""A snapshot is what a module did with known weights. A baseline stores one."""
 
-from dataclasses import dataclass
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from ..calling.channel import ATTEND, BLOCKED
+from ..calling.hints import stated
 from ..core.compare import EXACT, difference
+from ..reports.data import Data
 from ..reports.wording import some
 from ..tracing.ops import REFUSALS, describe
-from . import roles
+from . import calls, conventions, roles
 from .result import NOT_CHECKED, Row, Unusable
-from .specimen import Specimen
-from .trials import Trial
+from .side import Side
+from .traits import traits_of
+from .trials import LONGEST, PLAIN, Trial
+
+FORMAT = 2
+MAY_MASK = re.compile("mask|pad|len", re.IGNORECASE).search
+STATES_REACH = re.compile("window|chunk_size", re.IGNORECASE).search
 
 
-@dataclass
+@dataclass(frozen=True)
 class Facts:
+    format: int
     name: str
     torch: str
     by_role: bool
@@ -26,85 +36,112 @@ class Facts:
     arguments: list[str]
     booleans: list[str]  # the arguments that take a boolean mask
     calling: dict[str, str]
-    options: list[str]
     stages: list[str]
     findings: dict[str, str]  # faults and variants: the summary by the cause's id
     rounded: list[bool]  # whether a rounded constant takes part: in the whole, and in the layers alone
-    drops: float | None
     gaps: list[str]  # what could not be recorded
+    drops: float | None = None
+    # Format 1 holds these phrases, and nothing below them.
+    options: list[str] = field(default_factory=list)
+    is_read: bool = True  # whether its roles are beyond doubt
+    names: dict[str, list[str]] = field(default_factory=dict)  # of the parameters that hold each weight
+    traits: dict[str, list[Data]] = field(default_factory=dict)
+    storing: dict[str, str] = field(default_factory=dict)
+    faults: list[str] = field(default_factory=list)
+    rounding: float = 0.0
 
 
-@dataclass
+@dataclass(frozen=True)
 class Snapshot:
     facts: Facts
-    weights: dict[str, Tensor]
-    trials: list[tuple[Trial, dict[str, Tensor]]]
+    weights: roles.Slots
+    trials: list[tuple[Trial, calls.Results]]
+    steps: calls.Results
+    usage: dict[str, Tensor] = field(default_factory=dict)
+
+    @property
+    def plain(self) -> Trial:
+        return self.trials[0][0]
+
+    @property
+    def longest(self) -> int:
+        return max(trial.case.sizes.length for trial, _ in self.trials)
 
     @property
     def gaps(self) -> list[Row]:
         return [(NOT_CHECKED, gap) for gap in self.facts.gaps]
 
 
-def slots_of(specimen: Specimen) -> roles.Slots:
-    return roles.by_name(specimen.borrowed) if specimen.roles is None else specimen.roles
-
-
-def frozen_in(slots: roles.Slots, specimen: Specimen) -> list[str]:
-    frozen = set(specimen.borrowed.frozen)
+def frozen_in(slots: roles.Slots, side: Side) -> list[str]:
+    frozen = set(side.borrowed.frozen)
     return [key for key, slot in slots.items() if frozen.intersection(slot.parameters)]
 
 
-def take(specimen: Specimen, dtype: torch.dtype) -> Snapshot:
-    """With the weights that the specimen holds now, which `dtype` must hold exactly."""
-    slots, rounded = slots_of(specimen), [False, False]
-    done: dict[str, tuple[Trial, dict[str, Tensor]]] = {}
+def take(side: Side, slots: roles.Slots, weights: roles.Slots, trials: Iterable[Trial], by_role: bool) -> Snapshot:
+    """`weights` holds the values that the `slots` have now. Of trials with one name, the first that runs is kept."""
+    done: dict[str, tuple[Trial, calls.Results]] = {}
     refused: dict[str, str] = {}
-    for trial in specimen.trials():
-        if trial.name in done:
-            continue
+    for trial in (trial for trial in trials if trial.name not in done):
         try:
-            done[trial.name] = trial, specimen.run(trial, slots)
+            results = calls.run(side, trial, slots)
         except REFUSALS as error:
             refused[trial.name] = f"The call with {trial.name}, which raises {describe(error)}"
             continue
-        if trial.staged:
-            trace = specimen.trace(trial)
-            done[trial.name][1].update(specimen.stages(trial, trace))
-            rounded[trial.layers] |= specimen.is_rounded(trace)
-    if not ("no mask" in done and done["no mask"][1]["output"].isfinite().all()):
-        raise Unusable(f"{specimen.name} gives no finite output on a plain call, so there is nothing to compare with.")
-    plain, results = done["no mask"]
-    facts = Facts(
-        name=specimen.name,
+        if results:
+            done[trial.name] = trial, results | (calls.stages(side, trial) if trial.staged else {})
+        else:
+            refused[trial.name] = f"The call with {trial.name}, which draws random numbers of its own."
+    if PLAIN in refused:
+        raise Unusable(f"{side.name} cannot be compared. {refused[PLAIN]}")
+    if not done[PLAIN][1]["output"].isfinite().all():
+        raise Unusable(f"{side.name} gives no finite output on a plain call, so there is nothing to compare with.")
+    longest = done.get(LONGEST, done[PLAIN])[0].case.sizes.length
+    gaps = [*(gap for name, gap in refused.items() if name not in done), *_gaps(side, slots, *done[PLAIN], longest)]
+    steps = calls.steps(side) if by_role else {}
+    return Snapshot(_facts(side, slots, by_role, done[PLAIN][0], gaps), weights, list(done.values()), steps)
+
+
+def _facts(side: Side, slots: roles.Slots, by_role: bool, plain: Trial, gaps: list[str]) -> Facts:
+    findings = [each for each in side.analysis.findings if each.severity != "note"]
+    traits = {
+        stage: [{key: value for key, value in vars(each).items() if key != "place"} for each in own]
+        for stage, own in traits_of(side.reading).items()
+    }
+    return Facts(
+        format=FORMAT,
+        name=side.name,
         torch=str(torch.__version__),
-        by_role=specimen.roles is not None,
-        weights=roles.addresses(slots, specimen.borrowed),
-        frozen=frozen_in(slots, specimen),
-        inputs=specimen.inputs(),
-        arguments=list(specimen.convention.parameters),
-        booleans=[name for name, each in specimen.convention.channels.items() if each.code in (BLOCKED, ATTEND)],
-        calling=specimen.calling(plain),
-        options=specimen.options(),
-        stages=list(specimen.paths),
-        findings={each.id: each.summary for each in reversed(specimen.findings) if each.severity != "note"},
-        rounded=rounded,
-        drops=specimen.drops(plain),
-        gaps=[gap for name, gap in refused.items() if name not in done] + _gaps(specimen, plain, results),
+        by_role=by_role,
+        weights={key: roles.address(slot, side.names(slot)[0]) for key, slot in slots.items()},
+        frozen=frozen_in(slots, side),
+        inputs=conventions.inputs(side),
+        arguments=list(side.convention.parameters),
+        booleans=[name for name, each in side.convention.channels.items() if each.code in (BLOCKED, ATTEND)],
+        calling=conventions.calling(side) | conventions.returned(side, plain),
+        stages=list(side.stages),
+        findings={each.id: each.summary for each in findings},
+        rounded=side.rounded,
+        gaps=gaps,
+        is_read=side.is_read,
+        names={key: side.names(slot) for key, slot in slots.items()},
+        traits=traits,
+        storing=conventions.storing(side),
+        faults=[each.id for each in findings if each.severity == "fault"],
+        rounding=side.rounding,
     )
-    weights = {key: slot.read().squeeze().to(dtype, copy=True) for key, slot in slots.items()}
-    return Snapshot(facts, weights, list(done.values()))
 
 
-def _gaps(specimen: Specimen, plain: Trial, results: dict[str, Tensor]) -> list[str]:
-    slots, gaps = slots_of(specimen), []
-    if idle := specimen.idle_masks():
-        gaps.append(f"{some([f'`{name}`' for name in idle], 6)}, which acted as no mask in any known encoding.")
-    if not any(key.startswith("gradient/") for key in results):
-        gaps.append("Gradients, since no backward pass runs.")
-    if spare := [name for name, each in roles.weights_of(specimen.borrowed).items() if each not in roles.held(slots)]:
-        gaps.append(f"{some(spare, 3)}, which the output does not depend on.")
-    if specimen.roles is None and (frozen := frozen_in(slots, specimen)):
-        gaps.append(f"The values of {some(frozen, 3)}, which are frozen and are replaced like any weight.")
-    if difference(specimen.run(plain, slots, seed=1)["output"], results["output"]) > EXACT:
-        gaps.append("Other random draws: the output is random in eval mode, so code that draws otherwise will differ.")
-    return gaps
+def _gaps(side: Side, slots: roles.Slots, plain: Trial, results: calls.Results, longest: int) -> Iterator[str]:
+    if idle := [f"`{name}`" for name in side.idle if MAY_MASK(name)]:
+        yield f"{some(idle, 6)}, which acted as no mask in any known encoding."
+    if plain.gradients and not any(key.startswith("gradient/") for key in results):
+        yield "Gradients, since no backward pass runs."
+    held = roles.held(side.roles or {}) | roles.held(slots)
+    if spare := [name for name, each in side.weights.items() if each not in held]:
+        yield f"{some(spare, 3)}, which the output does not depend on."
+    if plain.gradients and side.roles is None and (frozen := frozen_in(slots, side)):
+        yield f"The values of {some(frozen, 3)}, which are frozen and are replaced like any weight."
+    if far := {f"{name} = {n:,}" for name, n in stated(side.borrowed.module) if STATES_REACH(name) and n >= longest}:
+        yield f"{some(sorted(far), 3)}, since the longest call has {longest} positions."
+    if difference(calls.run(side, plain, slots, seed=1)["output"], results["output"]) > EXACT:
+        yield "Other random draws: the output is random in eval mode, so code that draws otherwise will differ."

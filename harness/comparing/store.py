@@ -17,11 +17,11 @@ import safetensors.torch
 from torch import Tensor
 
 from ..core.case import Case
+from ..core.weights import Slot
 from .result import Unusable
-from .snapshot import Facts, Snapshot
+from .snapshot import FORMAT, Facts, Snapshot
 from .trials import Trial
 
-FORMAT = 1
 MANIFEST = "transformer-spec.json"
 CASE = "inputs", "padding", "pairs"
 
@@ -35,7 +35,9 @@ def require_room(folder: Path, overwrite: bool) -> None:
 
 def save(snapshot: Snapshot, folder: Path, overwrite: bool) -> int:
     """Returns the number of bytes written."""
-    tensors = {f"weight/{key}": value for key, value in snapshot.weights.items()}
+    tensors = {f"weight/{key}": slot.read().squeeze() for key, slot in snapshot.weights.items()}
+    tensors |= {f"step/{key}": value for key, value in snapshot.steps.items()}
+    tensors |= {f"usage/{key}": value for key, value in snapshot.usage.items()}
     trials = []
     for number, (trial, results) in enumerate(snapshot.trials):
         given = {f"{part}/{key}": value for part in CASE for key, value in getattr(trial.case, part).items()}
@@ -43,7 +45,7 @@ def save(snapshot: Snapshot, folder: Path, overwrite: bool) -> int:
         fields = {key: value for key, value in vars(trial).items() if key != "case"}
         trials.append(fields | {"tensors": [*given, *results]})
     data = safetensors.torch.save({key: value.contiguous().clone() for key, value in tensors.items()})
-    manifest = {"format": FORMAT, **asdict(snapshot.facts), "trials": trials}
+    manifest = {**asdict(snapshot.facts), "trials": trials}
     manifest["sha256"] = _digest(manifest, data)
     text = json.dumps(manifest, indent=1).encode() + b"\n"
     require_room(folder, overwrite)
@@ -73,7 +75,7 @@ def load(folder: Path) -> Snapshot:
     try:
         return _parsed(manifest, safetensors.torch.load(data))
     except (KeyError, TypeError, AttributeError, safetensors.SafetensorError) as error:
-        raise _damaged(folder, f"it does not follow format {FORMAT} ({error})") from None
+        raise _damaged(folder, f"it does not follow format {manifest['format']} ({error})") from None
 
 
 def _parsed(manifest: dict[str, Any], tensors: dict[str, Tensor]) -> Snapshot:
@@ -82,9 +84,9 @@ def _parsed(manifest: dict[str, Any], tensors: dict[str, Tensor]) -> Snapshot:
         own = {key: tensors[f"{number}/{key}"] for key in fields.pop("tensors")}
         inputs, padding, pairs = (_taken(own, f"{part}/") for part in CASE)
         trials.append((Trial(case=Case(inputs, padding, pairs), **fields), own))
-    del manifest["format"]
     manifest["weights"] = {key: at and tuple(at) for key, at in manifest["weights"].items()}
-    return Snapshot(Facts(**manifest), {key: tensors[f"weight/{key}"] for key in manifest["weights"]}, trials)
+    weights = {key: Slot((tensors[f"weight/{key}"],)) for key in manifest["weights"]}
+    return Snapshot(Facts(**manifest), weights, trials, _taken(tensors, "step/"), _taken(tensors, "usage/"))
 
 
 def _taken(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:

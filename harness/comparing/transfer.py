@@ -1,95 +1,124 @@
 """`transfer`: carry trained weights from one module to another that computes the same in other words."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..core.weights import members
+from ..core.weights import Slot
+from ..reports.data import Data
 from ..reports.wording import some
-from . import matching, roles
-from .comparison import CHANGED, Comparison, causes, new_faults
-from .gate import warned
-from .result import BY_NAME, Result, Row, Unusable
-from .snapshot import Snapshot, slots_of, take
-from .specimen import Specimen, opened
+from ..tracing.exclusive import exclusive
+from . import roles
+from .compare import Hinted, judged
+from .pair import Pair, given, paired
+from .resizing import RESIZED
+from .result import BY_NAME, Result, Row, Unusable, warned
+from .side import Side
 
 LEFT = "Not carried"
+NUMBER = re.compile(r"(?<![^.])\d+(?=\.)")
 
 
-def transfer(
-    old: nn.Module,
-    new: nn.Module,
-    *,
-    old_hints: Mapping[str, Any] | None = None,
-    new_hints: Mapping[str, Any] | None = None,
-) -> Result:
+def transfer(old: nn.Module, new: nn.Module, *, old_hints: Hinted = None, new_hints: Hinted = None) -> Result:
     """Give `new` the weights of `old`, whatever their names and packing, once both give the same outputs with them.
 
-    Otherwise raise ValueError with the cause, and leave `new` as it was. The hints are those of `check`.
+    Otherwise raise ValueError with the differences, and leave `new` as it was. The hints are those of `check`.
     """
-    trained, before = _tensors(old), _tensors(new)
-    with opened(old, old_hints or {}) as specimen:
-        _restore(specimen, trained)
-        snapshot = take(specimen, torch.float64)
-        held, rounding = roles.held(slots_of(specimen)), specimen.borrowed.rounding
-        spare = {name: trained[p] for name, p in roles.weights_of(specimen.borrowed).items() if p not in held}
-    with opened(new, new_hints or {}) as specimen:
-        _restore(specimen, before)
-        slots, rows = _confirmed(snapshot, specimen, max(rounding, specimen.borrowed.rounding))
-        held = roles.held(slots)
-        values = {parameter: parameter.data.to(before[parameter]) for parameter in held}
-        if any(value.isinf().sum() > parameter.isinf().sum() for parameter, value in values.items()):
-            raise Unusable(f"Some weights of {snapshot.facts.name} are too large for the dtype of {specimen.name}.")
-        unfilled = {name: p for name, p in roles.weights_of(specimen.borrowed).items() if p not in held}
-    # What no output depends on, such as a second head, has no role and can only go by name.
-    named = [name for name in spare if name in unfilled and unfilled[name].shape == spare[name].shape]
-    values |= {unfilled[name]: spare[name].clone() for name in named}
-    rows += [(BY_NAME, f"{some(named, 3)}, which no output could confirm.")] * bool(named)
-    for side, names in ("old", spare), ("new", unfilled):
+    with exclusive():
+        if not (result := transferring(old, new, old_hints, new_hints)):
+            raise Unusable(result)
+        return warned(result, LEFT, RESIZED)
+
+
+def transferring(old: nn.Module, new: nn.Module, old_hints: Hinted, new_hints: Hinted) -> Result:
+    for module in old, new:
+        if not isinstance(module, nn.Module):
+            raise TypeError(f"got {type(module).__name__}, expected a torch.nn.Module")
+    with paired(given(old, old_hints, True), given(new, new_hints, True), real=True) as pair:
+        if not (result := judged(pair, [], "has the weights of")):
+            return replace(result, title=f"{result.title}. Nothing was transferred.")
+        side, held = pair.comparison.side, roles.held(pair.comparison.fit.slots)
+        # What no output depends on, such as a second head, has no role and can only go by name.
+        unfilled = {name: each for name, each in side.weights.items() if each not in held}
+        named = [name for name, slot in pair.spare.items() if name in unfilled and unfilled[name].shape == slot.shape]
+        for name in named:
+            unfilled[name].data.copy_(pair.spare[name].read().cpu())
+        _write(side, [*held, *(unfilled[name] for name in named)])
+        mapping = list(_mapping(pair))
+        said = [("Mapping", _in_lines(mapping)), *result.rows, *_bridged(pair), *_left(pair.spare, unfilled, named)]
+        return replace(result, rows=said, mapping=mapping)
+
+
+def _write(side: Side, parameters: list[Tensor]) -> None:
+    """From the borrowed copies into the module's real tensors. Each is cast on the CPU, moved, and read back."""
+    for parameter in parameters:
+        limit = torch.finfo(side.own[parameter].dtype).max
+        if (
+            max(map(abs, parameter.detach().aminmax())) > limit
+            and (parameter[parameter.isfinite()].abs() > limit).any()
+        ):
+            raise Unusable(f"The weights for `{side.paths[parameter]}` are too large for the dtype of {side.name}.")
+    for parameter in parameters:
+        real = side.own[parameter]
+        value = parameter.detach().to(real.dtype)
+        with torch.inference_mode(real.is_inference()):
+            real.copy_(value.to(real.device))
+        if not (torch.equal(real.cpu(), value) or torch.allclose(real.cpu(), value, 0, 0, equal_nan=True)):
+            raise RuntimeError(f"`{side.paths[parameter]}` on {real.device} does not hold what was written")
+
+
+def _mapping(pair: Pair) -> Iterator[Data]:
+    comparison = pair.comparison
+    for key, slot in comparison.fit.slots.items():
+        names = {"from": comparison.snapshot.facts.names[key], "to": comparison.side.names(slot)}
+        yield {"role": key, **names, "how": _how(comparison.snapshot.weights[key], slot)}
+
+
+def _how(source: Slot, target: Slot) -> str:
+    if source.offset != target.offset:
+        return f"{'plus' if source.offset > target.offset else 'minus'} {abs(source.offset - target.offset):g}"
+    if isinstance(source.index, slice) and isinstance(target.index, slice):
+        return "copied"
+    theirs, ours = (each.positions().flatten() for each in (source, target))
+    return "copied" if torch.equal(theirs - theirs[0], ours - ours[0]) else "rearranged"
+
+
+def _in_lines(mapping: list[Data]) -> str:
+    """One line stands for all layers, and for all experts."""
+
+    def starred(names: list[str], role: str) -> str:
+        count = len(NUMBER.findall(role))
+        return " + ".join(NUMBER.sub("*", name, count) if count else name for name in names)
+
+    lines = (f"{starred(e['from'], e['role'])} -> {starred(e['to'], e['role'])} ({e['how']})" for e in mapping)
+    return "\n".join(dict.fromkeys(lines))
+
+
+def _bridged(pair: Pair) -> Iterator[Row]:
+    comparison = pair.comparison
+    side, slots, names = comparison.side, comparison.fit.slots, comparison.snapshot.facts.names
+    for head in filter(roles.is_head, slots if comparison.fit.by_role else ()):
+        for table in (key for key in slots if roles.is_words(key) and names[key] == names[head]):
+            if slots[head].start != slots[table].start:
+                yield (
+                    "Untied",
+                    f"`{side.names(slots[head])[0]}` got a copy of `{names[head][0]}`, which served as both.",
+                )
+                break
+    if any(
+        slots[key].shape.numel() < slots[key].parameters[0].numel() for key in pair.scope.common.rows if key in slots
+    ):
+        yield RESIZED, "The further rows are now zero. Do not use their ids, positions or logits before training them."
+    if pair.scope.common.headless:
+        yield "Head", "Only one of them has a head, so they were compared up to the last layer."
+
+
+def _left(spare: roles.Slots, unfilled: Mapping[str, Tensor], named: list[str]) -> Iterator[Row]:
+    if named:
+        yield BY_NAME, f"{some(named, 3)}, which no output could confirm."
+    for whose, names in ("old", spare), ("new", unfilled):
         if left := [name for name in names if name not in named]:
-            rows.append((LEFT, f"{some(left, 3)} of the {side} module, which its output does not depend on."))
-    with torch.no_grad():
-        for parameter, value in values.items():
-            parameter.copy_(value)
-    return warned(Result(f"{specimen.name} has the weights of {snapshot.facts.name}", rows), LEFT)
-
-
-def _tensors(module: nn.Module) -> dict[Tensor, Tensor]:
-    """Each parameter's own values, which borrowing puts aside."""
-    if not isinstance(module, nn.Module):
-        raise TypeError(f"got {type(module).__name__}, expected a torch.nn.Module")
-    parameters = [each for each in members(module).values() if isinstance(each, nn.Parameter)]
-    if any(nn.parameter.is_lazy(each) or each.is_meta for each in parameters):
-        raise Unusable(f"{type(module).__name__} has lazy or meta parameters, which hold no values yet.")
-    return {parameter: parameter.data for parameter in parameters}
-
-
-def _restore(specimen: Specimen, own: Mapping[Tensor, Tensor]) -> None:
-    """Reading a module leaves random weights in the borrowed copies."""
-    for parameter in specimen.borrowed.parameters:
-        parameter.data.copy_(own[parameter])
-
-
-def _confirmed(snapshot: Snapshot, specimen: Specimen, rounding: float) -> tuple[roles.Slots, list[Row]]:
-    """Loads the borrowed copies. A mask that only the old module takes is no obstacle, unless a fault lost it."""
-    facts = snapshot.facts
-    matching.require_same_inputs(snapshot, specimen)
-    try:
-        slots, by_role = matching.match(snapshot, specimen)
-    except matching.Misfit as misfit:
-        raise Unusable(Result(str(misfit), list(causes(facts, specimen)))) from None
-    matching.load(snapshot.weights, slots)
-    # Neither gradients nor what stands in for an argument that is left out bear on where the weights belong.
-    trials = [(replace(trial, gradients=False), kept) for trial, kept in snapshot.trials if not trial.only]
-    comparison = Comparison(replace(snapshot, trials=trials), specimen, slots, rounding)
-    changes = list(comparison.differences())
-    if not comparison.compared or any(id.startswith("mask.") for id in new_faults(facts, specimen)):
-        changes += [(CHANGED, f"It does not take the {what}.") for what in comparison.lost]
-    if changes:
-        title = f"With the same weights, {specimen.name} differs from {facts.name}. Nothing was transferred."
-        raise Unusable(Result(title, [*changes, *causes(facts, specimen)]))
-    rows = [comparison.agreement, *comparison.conventions(), *comparison.gaps()]
-    return slots, rows + [matching.NAMES_USED] * (not by_role)
+            yield LEFT, f"{some(left, 3)} of the {whose} module, which the other has no counterpart of."

@@ -1,4 +1,4 @@
-"""The calls that a baseline holds, in the canonical convention: batch first, and True for blocked."""
+"""The calls on which two modules are compared, in the canonical convention: batch first, and True for blocked."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -7,7 +7,11 @@ import torch
 from torch import Tensor
 
 from ..calling.convention import Convention
-from ..core.case import Case, Sizes, blocked, draw_padding, draw_pairs, future
+from ..calling.hints import stated_pad_ids
+from ..core.case import SIDES, Case, Sizes, blocked, draw_padding, draw_pairs, future
+from ..probes.masks.causality import is_causal
+from ..probes.sizes import lengths_to_try
+from .side import Side
 
 MASKS = {
     "padding.x": "padding mask",
@@ -19,6 +23,7 @@ MASKS = {
 INPUTS = {"x": "input", "memory": "memory input", "value": "value input"}
 WHERE = {"source": "encoder", "cross": "cross-attention"}
 LONG = 37, 41
+PLAIN, LONGEST = "no mask", "the longest row"
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,14 @@ class Trial:
     slack: float = 1.0  # how much these inputs magnify rounding
     gradients: bool = True
     only: str = ""  # where two arguments take the source's padding: the site of the one that is given
+    headless: bool = False  # up to the last layer's result
+    training: bool = False  # in training mode, with dropout switched off
+    sketched: bool = False  # whether only a sketch of the output is kept
+    logits: int = 0  # how many of them are compared, if not all
+
+    def copy(self) -> Case:
+        """A module may write to its inputs."""
+        return self.case.map_inputs(torch.clone)
 
 
 def masks_in(case: Case) -> list[str]:
@@ -61,7 +74,7 @@ class Plan:
 
     def trials(self) -> Iterator[Trial]:
         convention, plain = self.convention, self.convention.case()
-        yield Trial("no mask", plain, staged=True)
+        yield Trial(PLAIN, plain, staged=True)
         for mask in self.masks:
             yield Trial(f"the {MASKS[mask]}", self.masked([mask]))
             if mask.startswith("padding") and len(self.sides) > 1:
@@ -83,6 +96,17 @@ class Plan:
         sizes = self.convention.sizes
         for lengths in LONG, (LONG[0], LONG[0]), (sizes.length, LONG[1]), (sizes.length, sizes.memory_length):
             yield Trial("one long row", self.convention.case(3, Sizes(1, *lengths)), slack=10, gradients=False)
+
+    def longest_rows(self, lengths: Sequence[int]) -> Iterator[Trial]:
+        """Likewise. The rounding of a float32 frequency grows with the position."""
+        for length in lengths:
+            case = self.convention.case(4, Sizes(1, length, length))
+            yield Trial(LONGEST, case, slack=100, gradients=False, sketched=True)
+
+    def in_training(self) -> Iterator[Trial]:
+        yield Trial("training mode", self.convention.case(), gradients=False, training=True)
+        if self.masks:
+            yield Trial("all masks in training mode", self.masked(self.masks), gradients=False, training=True)
 
     def on_itself(self) -> "Plan":
         """For an attention: one tensor as query, key and value."""
@@ -115,3 +139,31 @@ class Plan:
         ids[:, 2] = torch.tensor([*self.convention.special, *range(len(ids))][: len(ids)]) % count
         ids[:, -1] = count - 1
         return ids
+
+
+def plan_for(side: Side) -> Plan:
+    """A causal module has no key for a query that is padded on the left."""
+    masks, own = side.analysis.masks, [part for part in side.reading.attentions if "x" in part.sources[1][0].streams]
+    causal = not (masks and masks.heard) or any(map(is_causal, own))
+    sides = ["right"] if side.takes_lengths else [each for each in SIDES if not (causal and each == "left")]
+    pad_id = [*stated_pad_ids(side.borrowed.module, side.analysis.hints), 0][0]
+    return Plan(side.convention, [mask for mask in MASKS if mask in side.masks], sides, pad_id)
+
+
+def trials_of(side: Side, plan: Plan, lengths: Sequence[int]) -> Iterator[Trial]:
+    widths = plan.convention.widths
+    yield from plan.trials()
+    if side.reading.kind == "attention" and len(widths) > 1 == len({*widths.values()}):
+        yield from (replace(each, name=f"self-attention with {each.name}") for each in plan.on_itself().trials())
+    if side.has_ends:  # no float32 table stands before the layers here, so they are compared exactly
+        vectors = replace(plan.convention, widths=side.reading.widths, tokens=(), shapes={})
+        for trial in replace(plan, convention=vectors).trials():
+            if trial.staged or trial.slack > 1:
+                yield replace(trial, name=f"the layers alone with {trial.name}", layers=True)
+    yield from plan.in_training()
+    yield from plan.longest_rows(lengths)
+
+
+def lengths_of(side: Side) -> list[int]:
+    """Those that a long call may have, longest first."""
+    return lengths_to_try(side.borrowed, side.convention.sizes.memory_length)

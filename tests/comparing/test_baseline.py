@@ -2,13 +2,12 @@
 
 import pytest
 import torch
-from data.modules import After, Before, Deaf, Fused, Rotary, Unmasked
+from data.modules import After, Before, Deaf, Fused, Rippled, Unmasked
 from torch import nn
 
 from catalogue import FAULTS, REWRITES
 from tools.baselines import Baselines
-from transformer_spec import record, verify
-from transformer_spec.comparing import specimen
+from transformer_spec import record, runner, verify
 from transformer_spec.comparing.sketch import sketch
 
 pytestmark = pytest.mark.filterwarnings("ignore:(Convention|By name)")
@@ -94,7 +93,10 @@ def test_a_whole_model_survives_new_names_packing_layout_and_masks(recorded):
 
 def test_a_small_change_is_traced_to_its_stage_and_option(recorded):
     message = failure(After(eps=1e-6), recorded(Before))
-    assert "First in: encoder.0.self_norm, at `blocks.0.ln_1` Options: was eps 1e-05; is eps 1e-06" in message
+    assert (
+        "First in: encoder.0.self_norm, at `blocks.0.ln_1` Cause: It has eps 1e-06; the baseline has eps 1e-05."
+        in message
+    )
     assert f"verified with {torch.__version__}" in message
 
 
@@ -109,7 +111,7 @@ def test_dropout_that_a_kernel_no_longer_gets_is_a_change(recorded):
 def test_a_weight_that_is_frozen_now_is_a_change(recorded):
     module = Fused()
     module.out.bias.requires_grad_(False)
-    assert "Frozen before or now, but not both: attention.out.bias" in failure(module, recorded(Fused))
+    assert "Frozen before or now, but not both: out.bias" in failure(module, recorded(Fused))
 
 
 def test_a_backward_pass_that_breaks_is_a_change(recorded):
@@ -150,8 +152,8 @@ def test_parameters_that_changed_meaning_are_reported(recorded):
     ("module", "reason"),
     [
         (Fused(12), "its input has width 12, expected width 8"),
-        (Fused(bias=False), "it lacks attention.q.bias"),
-        (nn.Sequential(Rotary()), "Weights were matched by name, as Sequential shows no roles"),
+        (Fused(bias=False), "It lacks a counterpart of qkv.bias"),
+        (nn.Sequential(Rippled()), "Weights were matched by name, as Sequential shows no roles"),
         (nn.Module(), "No way to call Module was found"),
     ],
 )
@@ -162,24 +164,24 @@ def test_a_module_that_does_not_fit_is_no_verdict(recorded, module, reason):
 def test_other_sizes_do_not_fit(recorded):
     module = After()
     module.head = nn.Linear(16, 21)
-    assert "head.matrix.0 has shape [21, 16], expected [20, 16]" in failure(module, recorded(Before), ValueError)
+    assert "has shape [21, 16], expected [20, 16]. In head.weight" in failure(module, recorded(Before), ValueError)
 
 
-def test_rotary_positions_fall_back_to_names_and_say_so(tmp_path):
-    class Turned(Rotary):
+def test_an_unknown_design_falls_back_to_names_and_says_so(tmp_path):
+    class Turned(Rippled):
         def forward(self, x, padding=None):
             return super().forward(x.transpose(0, 1), None if padding is None else ~padding).transpose(0, 1)
 
-    class Slower(Rotary):
-        base = 1000
+    class Slower(Rippled):
+        speed = 0.5
 
     with pytest.warns(UserWarning, match="must keep their names"):
-        record(Rotary(), tmp_path)
+        record(Rippled(), tmp_path)
     message = said(verify(Turned(), tmp_path))
     assert "It is now sequence first" in message
     assert "Weights were matched by name" in message
-    assert "First in: attention" in failure(Slower(), tmp_path)
-    assert "no longer obeys the padding mask" in failure(type("Both", (Deaf, Rotary), {})(), tmp_path)
+    assert "With no mask, the output differs" in failure(Slower(), tmp_path)
+    assert "no longer obeys the padding mask" in failure(type("Both", (Deaf, Rippled), {})(), tmp_path)
 
 
 class Pooling(nn.Module):
@@ -225,7 +227,7 @@ def test_what_could_not_be_recorded_is_listed(tmp_path):
 def test_nothing_is_recorded_of_a_module_that_is_too_large_or_gives_nan(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="no finite output|could not be read"):
         record(lambda x: x * torch.nan, tmp_path)
-    monkeypatch.setattr(specimen, "PARAMETER_LIMIT", 100)
+    monkeypatch.setattr(runner, "PARAMETER_LIMIT", 100)
     with pytest.raises(ValueError, match="288 parameters, and the limit is 100"):
         record(Fused(), tmp_path)
     assert not list(tmp_path.iterdir())

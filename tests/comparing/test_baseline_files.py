@@ -2,23 +2,19 @@
 
 import json
 import os
-import pkgutil
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
-import torch
 from data.modules import EXAMPLES, Fused
-from typer.testing import CliRunner
 
-from transformer_spec import cli, record
-from transformer_spec.commands import gates
-from transformer_spec.commands.isolation import Stopped
+from transformer_spec import record
 from transformer_spec.comparing import store
 
-DATA = Path(__file__).parent / "data"
+DATA = Path(__file__).parents[1] / "data"
 FORMAT_1 = DATA / "format-1"  # of examples/refactor/before.py:Model(depth=1). Never record it again
 FUSED, AFTER = f"{DATA / 'modules.py'}:Fused", f"{EXAMPLES / 'after.py'}:Model"
 
@@ -30,26 +26,6 @@ def contents(folder):
 @pytest.fixture
 def folder(tmp_path):
     return Path(shutil.copytree(FORMAT_1, tmp_path / "baseline"))
-
-
-@pytest.fixture
-def invoke(monkeypatch, tmp_path):
-    """The command's exit code and output, with its worker in this process."""
-
-    def inline(job, *arguments, timeout):
-        if timeout == 1:
-            raise Stopped("It did not finish within 1 s.")
-        return [json.loads(json.dumps(message)) for message in pkgutil.resolve_name(job)(*arguments)]
-
-    def run(*arguments):
-        with torch.random.fork_rng([]):
-            result = CliRunner().invoke(cli.app, [*map(str, arguments)], catch_exceptions=False)
-        return result.exit_code, " ".join(result.output.split())
-
-    monkeypatch.setattr(gates, "isolated", inline)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.chdir(tmp_path)
-    return run
 
 
 def test_a_baseline_of_format_1_opens_under_other_threads_and_kernels():
@@ -103,7 +79,7 @@ def edit(**changes):
 @pytest.mark.parametrize(
     ("damage", "reason"),
     [
-        (edit(format=2), "has format 2, and this release reads up to 1"),
+        (edit(format=3), "has format 3, and this release reads up to 2"),
         (edit(format="1"), "damaged: .* states no format"),
         (edit(sha256="../../other"), "damaged: .* holds no digest"),
         (edit(trials=[]), "damaged: .* not as it was written"),
@@ -153,7 +129,7 @@ def test_overwriting_takes_a_flag_and_removes_only_the_old_tensors(folder):
 @pytest.mark.parametrize("survived", [0, 1])
 def test_an_interrupted_record_leaves_the_old_baseline_whole(folder, monkeypatch, error, raised, survived):
     before, snapshot, syncs = contents(folder), store.load(folder), []
-    snapshot.facts.name = "Newer"
+    snapshot = replace(snapshot, facts=replace(snapshot.facts, name="Newer"))
 
     def sync(descriptor):
         if len(syncs) == survived:

@@ -2,7 +2,9 @@
 
 import pytest
 import torch
-from data.modules import After, Before, Deaf, Fused, Rotary
+from data.decoders import original, port
+from data.modules import After, Before, Deaf, Fused, Rippled
+from modern import SOUND
 from torch import nn
 
 from catalogue import REWRITES
@@ -59,7 +61,7 @@ def test_what_only_the_old_module_takes_is_listed_and_no_obstacle():
 
 
 def test_weights_without_roles_go_by_name():
-    old, new = trained(Rotary()), Rotary()
+    old, new = trained(Rippled()), Rippled()
     assert "By name" in str(transfer(old, new))
     assert_holds(new, state(old))
 
@@ -81,9 +83,9 @@ def huge():
 @pytest.mark.parametrize(
     ("old", "new", "reason"),
     [
-        (Fused(), Fused(heads=4), "was 2 heads; is 4 heads"),
+        (Fused(), Fused(heads=4), "4 heads; the original has 2 heads"),
         (Fused(), Deaf(), "mask.ignored"),
-        (Fused(), Fused(bias=False), "it lacks attention.q.bias"),
+        (Fused(), Fused(bias=False), "It lacks a counterpart of qkv.bias"),
         (huge(), Fused().half(), "too large for the dtype"),
         (nn.LazyLinear(8), Fused(), "lazy or meta parameters"),
     ],
@@ -98,10 +100,64 @@ def test_a_failure_names_its_cause_and_leaves_the_new_module_untouched(old, new,
 def test_separate_weights_cannot_go_into_a_tied_pair():
     new = After()
     new.head.weight = new.wte.weight
-    with pytest.raises(ValueError, match="now shared: input.embedding"):
+    with pytest.raises(ValueError, match="now shared: embedding.weight"):
         transfer(Before(), new)
 
 
 def test_only_modules_hold_weights():
     with pytest.raises(TypeError, match="expected a torch.nn.Module"):
         transfer(Fused().state_dict(), Fused())
+
+
+IDS = torch.arange(24).view(2, 12)
+
+
+@pytest.mark.filterwarnings("ignore:(Not carried|Resized)")
+@pytest.mark.parametrize(
+    ("theirs", "ours", "said"),
+    [
+        ({"qk_norm": "before", "bias": True}, {"qk_norm": "before", "bias": True}, "qkv.bias (rearranged)"),
+        ({"one_plus": True}, {}, "norm.weight -> norm.weight (plus 1)"),
+        ({"head": "tied"}, {}, "`head.weight` got a copy of `words.weight`"),
+        ({"head": "tied"}, {"head": "tied", "words": 32}, "The further rows are now zero"),
+        ({"words": 32}, {}, "has only the first 29 of the 32 rows"),
+        ({"context": 64}, {"context": 20}, "`places.weight` has only the first 20 of the 64 rows"),
+    ],
+)
+def test_todays_designs_cross_between_styles_and_sizes(theirs, ours, said):
+    old, new = original(**theirs), port(**ours)
+    assert said in " ".join(str(transfer(old, new)).split())
+    torch.testing.assert_close(new(IDS)[..., :29], old(IDS)[..., :29], rtol=1e-4, atol=1e-4)
+
+
+def test_a_source_without_a_head_leaves_the_head_alone():
+    old, new = original(head=""), port()
+    head = new.head.weight.clone()
+    with pytest.warns(UserWarning, match="head.weight of the new module"):
+        transfer(old, new)
+    torch.testing.assert_close(new(IDS), old(IDS) @ head.T, rtol=1e-4, atol=1e-4)
+
+
+def test_a_routers_bias_is_carried_though_it_is_a_buffer():
+    entry = next(each for each in SOUND if each.name == "selection-bias")
+    old, new = entry.module(), trained(entry.module())
+    for buffer in old.buffers():
+        buffer.copy_(buffer.flip(0) + 0.1)
+    transfer(old, new)
+    assert_holds(new, state(old))
+
+
+def test_a_module_that_was_built_under_inference_mode_gets_its_weights():
+    old = trained(Fused())
+    with torch.inference_mode():
+        new = Fused()
+    transfer(torch.compile(old), new)
+    assert_holds(new, state(old))
+
+
+def test_a_write_that_does_nothing_is_noticed(monkeypatch):
+    old, new, copy = Fused(), Fused(), torch.Tensor.copy_
+    lost = new.out.weight.data_ptr()
+    monkeypatch.setattr(torch.Tensor, "copy_", lambda to, value: to if to.data_ptr() == lost else copy(to, value))
+    with pytest.raises(RuntimeError, match="`out.weight` on cpu does not hold what was written"):
+        transfer(old, new)

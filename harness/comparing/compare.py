@@ -1,0 +1,122 @@
+"""`compare`: is a port the same function as its original, and does it hold the original's weights?"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ..core.compare import COARSE
+from ..tracing.exclusive import exclusive
+from . import conventions, roles, rows
+from .comparison import Comparison
+from .differences import as_difference, gone, in_traits, new_faults
+from .loading import wrong_weights
+from .pair import Pair, given, paired
+from .result import DIFFERS, NOT_CHECKED, SAME, UNCHECKED, Difference, Result, Row, Unusable
+from .side import Target
+from .traits import COVERED
+from .trials import LONGEST
+
+Hinted = Mapping[str, Any] | None
+
+
+def compare(
+    original: Target, port: Target, *, loaded: bool = False, original_hints: Hinted = None, port_hints: Hinted = None
+) -> Result:
+    """Whether two modules compute the same from the same weights, with every difference that has a name.
+
+    With `loaded`, also whether the port holds the original's weights now. The result is true if all is the same; its
+    `verdict` is "same", "differs" or "unchecked". Both modules come back as they were. The hints are those of `check`.
+    """
+    try:
+        both = given(original, original_hints, loaded), given(port, port_hints, loaded)
+        with exclusive(), paired(*both, real=loaded) as pair:
+            return _loading(pair) if loaded else judged(pair, list(_in_storing(pair)))
+    except Unusable as error:
+        return Result("They could not be compared", [(NOT_CHECKED, str(error))], UNCHECKED)
+
+
+def judged(pair: Pair, more: list[Difference], claim: str = "computes the same as") -> Result:
+    """`more` holds differences that are not the comparison's own."""
+    comparison = pair.comparison
+    side, facts, fit = comparison.side, comparison.snapshot.facts, comparison.fit
+    is_sure = side.is_read and facts.is_read if fit.by_role else not fit.misfits
+    named = list(_in_code(pair, is_sure))
+    differences = [*named, *(_unnamed(comparison) if is_sure and not named else ()), *more]
+    said = [each.row() for each in differences]
+    if differences or (is_sure and comparison.failed):
+        verdict, title = DIFFERS, f"{side.name} differs from {facts.name}"
+    elif comparison.agrees:
+        verdict, title = SAME, f"{side.name} {claim} {facts.name}"
+    else:
+        verdict, title = UNCHECKED, f"{side.name} could not be compared with {facts.name}"
+    said += rows.outputs(comparison, "Outputs") if is_sure or comparison.agrees else _why_not(comparison)
+    said += [*pair.notes, *rows.storing(comparison, but="gain" * bool(more)), *rows.notes(comparison)]
+    return Result(title, said, verdict, differences, rows.steps(comparison, differences))
+
+
+def _in_code(pair: Pair, is_sure: bool) -> Iterator[Difference]:
+    comparison = pair.comparison
+    side, facts = comparison.side, comparison.snapshot.facts
+    yield from in_traits(facts, side, "the original", pair.rounding)
+    # What one of them does with a mask that the other does not take is no difference between them.
+    masks_matter = comparison.failed or comparison.lost
+    formulas = {each.id for each in side.reading.findings}
+    for fault in new_faults(facts, side):
+        if fault.id not in COVERED and (fault.id in formulas or masks_matter):
+            yield as_difference(fault)
+    for id, summary in gone(facts, side).items():
+        if id in facts.faults and id not in COVERED and is_sure and comparison.failed:
+            yield Difference(id, f"Only the original has {id}: {summary}")
+    yield from [*comparison.fit.misfits, *rows.merged(comparison)] if is_sure else ()
+
+
+def _unnamed(comparison: Comparison) -> Iterator[Difference]:
+    """Where to look, when the outputs differ and no trait does."""
+    failed, findings = comparison.failed, comparison.side.analysis.findings
+    if failed and comparison.snapshot.facts.is_read and (unread := [each for each in findings if each.cause.blocks]):
+        summary = "This stage follows no known formula, though the original's does."
+        yield replace(as_difference(unread[0]), summary=summary if unread[0].stages else unread[0].summary)
+    elif failed and all(each.trial.name == LONGEST and not each.raised for each in failed):
+        yield Difference(
+            "length", "They differ on long inputs only. Look for what changes with the length or position."
+        )
+    elif failed and all(each.trial.training for each in failed):
+        yield Difference("training", "They differ in training mode only, and not by their dropout.")
+
+
+def _in_storing(pair: Pair) -> Iterator[Difference]:
+    """What `transfer` can bridge, though no reordering of the weights can."""
+    side, facts = pair.comparison.side, pair.comparison.snapshot.facts
+    theirs, ours = facts.storing.get("gain"), conventions.storing(side).get("gain")
+    if theirs and ours and theirs != ours:
+        norms = [part for part in side.reading.parts if "gain" in part.found.conventions]
+        place, summary = norms[0].cut.nodes[-1].place, f"The gain is {ours}, not {theirs}. `transfer` converts it."
+        yield Difference("gain", summary, [], [part.path for part in norms], place.file, place.line)
+    if pair.scope.common.headless:
+        has_head = any(map(roles.is_head, side.roles or ()))
+        yield Difference("head", f"It has {'a head; the original has none' if has_head else 'no head'}.")
+
+
+def _loading(pair: Pair) -> Result:
+    comparison = pair.comparison
+    coarsest = max((torch.finfo(comparison.side.own[p].dtype).eps for p in roles.held(comparison.fit.slots)), default=0)
+    wrong = [] if comparison.fit.misfits else wrong_weights(comparison, COARSE + 4 * coarsest)
+    if comparison.fit.by_role and not (
+        comparison.agrees or comparison.side.is_read and comparison.snapshot.facts.is_read
+    ):
+        wrong = []  # the roles are a guess
+    result = judged(pair, wrong, "has the weights and the function of")
+    if wrong and wrong == result.differences and comparison.agrees:
+        result.rows.insert(len(wrong), ("Code", "Given the original's weights it computes the same. Use `transfer`."))
+    result.rows.extend([(NOT_CHECKED, "The head, which only one of them has.")] * pair.scope.common.headless)
+    return result
+
+
+def _why_not(comparison: Comparison) -> Iterator[Row]:
+    side, facts = comparison.side, comparison.snapshot.facts
+    whose = "the port" if facts.is_read else "the original" if side.is_read else "either"
+    blocks = [each.summary for each in side.analysis.findings if each.cause.blocks][:1]
+    reason = f"Not every weight of {whose} has a known role, and their parameters' names or shapes differ."
+    yield NOT_CHECKED, " ".join([f"The outputs. {reason}", *blocks])

@@ -1,0 +1,162 @@
+"""Compare two live modules. They are borrowed one after the other, so that only one is ever held in float64."""
+
+import contextlib
+import gc
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from torch.nn.parameter import is_lazy
+
+from ..calling.calls import runs_at
+from ..calling.hints import Hints
+from ..core.case import Sizes
+from ..probes import sizes
+from ..probes.subject import knows_places
+from ..runner import _progress, as_module, name_of, size_of
+from ..tracing.wrappers import stand_ins
+from . import matching, roles
+from .comparison import Comparison, compared
+from .glance import glance
+from .resizing import RESIZED, Common, common
+from .result import Row, Unusable
+from .side import Side, Target, opened, parameters_of
+from .snapshot import Snapshot, take
+from .trials import LONGEST, Trial, lengths_of, plan_for, trials_of
+
+LIMIT = 1_200_000_000  # parameters on each side
+SMALL = 5_000_000  # a larger module is read on a long input only once a long call has differed
+
+
+@dataclass(frozen=True)
+class Given:
+    module: Target
+    hints: Hints
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What the original must be asked. That shows only with the port, so a second round may be needed."""
+
+    far: bool  # whether windows and far buckets are read
+    longest: int = sizes.LONGEST
+    common: Common = Common()
+    by_name: bool = False
+
+
+@dataclass(frozen=True)
+class Pair:
+    comparison: Comparison  # its side is the port, which is still borrowed
+    scope: Scope
+    spare: roles.Slots  # the original's parameters that were not compared, by name
+    rounding: float
+
+    @property
+    def notes(self) -> list[Row]:
+        longest = self.scope.longest
+        shorter = RESIZED, f"It takes {longest} positions, and the original takes more."
+        return [*self.scope.common.notes, *[shorter] * (longest < sizes.LONGEST)]
+
+
+def given(module: Target, hints: Mapping[str, Any] | None, real: bool) -> Given:
+    """`real` is whether its own weights are needed."""
+    name, parameters = name_of(module), parameters_of(as_module(module))
+    if (size := size_of(as_module(module))) > LIMIT:
+        raise Unusable(f"{name} has {size:,} parameters, and the limit is {LIMIT:,}.")
+    if real and any(is_lazy(each) or each.is_meta for each in parameters):
+        raise Unusable(f"{name} has lazy or meta parameters, which hold no values yet.")
+    return Given(module, Hints(**{key: value for key, value in (hints or {}).items() if key != "allow"}))
+
+
+@contextlib.contextmanager
+def paired(original: Given, port: Given, real: bool) -> Iterator[Pair]:
+    """With the original's `real` weights, or with random ones."""
+    modules = as_module(original.module), as_module(port.module)
+    scope = Scope(far=size_of(modules[0]) < SMALL)
+    with stand_ins(modules[0]), stand_ins(modules[1]), _progress(name_of(port.module)) as progress:
+        while True:
+            snapshot, spare = _snapshot(original, scope, real, progress)
+            progress("reading the port")
+            with _opened(port, scope) as side:
+                matching.require_same_inputs(snapshot, side)
+                if (needed := _with_weights_of(side, snapshot, scope)) == scope:
+                    progress("making the same calls on the port")
+                    rounding = max(snapshot.facts.rounding, side.rounding)
+                    comparison = _compared(snapshot, side, scope, real, rounding)
+                    if (needed := _with_calls_of(comparison, scope)) == scope:
+                        progress("naming what was found")
+                        yield Pair(comparison, scope, spare, rounding)
+                        return
+                    del comparison
+            del side, snapshot
+            scope = needed
+
+
+def _opened(one: Given, scope: Scope) -> contextlib.AbstractContextManager[Side]:
+    if not scope.far or size_of(as_module(one.module)) >= SMALL:
+        gc.collect()  # a trace is full of cycles, and holds on to the last module's float64 weights
+    return opened(one.module, one.hints, partial(glance, far=scope.longest * scope.far), LIMIT)
+
+
+def _snapshot(
+    original: Given, scope: Scope, real: bool, progress: Callable[[str], object]
+) -> tuple[Snapshot, roles.Slots]:
+    progress("reading the original")
+    with _opened(original, scope) as side:
+        progress("calling the original")
+        by_role = side.roles is not None and not scope.by_name
+        slots = scope.common.of(side.roles or {}) if by_role else _used_by_name(side)
+        if real:
+            side.restore()
+        weights = side.real(slots) if real else side.draw(slots)
+        held = roles.held(slots)
+        spare = {name: slot for name, slot in roles.by_name(side.weights).items() if slot.parameters[0] not in held}
+        return take(side, slots, weights, _trials(side, scope), by_role), side.real(spare) if real else {}
+
+
+def _used_by_name(side: Side) -> roles.Slots:
+    """Experts that the traced call did not choose must go along, so an unread module's weights all count."""
+    held = roles.held(side.roles) if side.roles is not None and side.is_read else {*side.weights.values()}
+    return {name: slot for name, slot in roles.by_name(side.weights).items() if slot.parameters[0] in held}
+
+
+def _trials(side: Side, scope: Scope) -> Iterator[Trial]:
+    """Neither gradients nor what stands in for an argument that is left out bear on what the weights mean."""
+    plan, shared = plan_for(side), scope.common
+    plan = replace(plan, convention=replace(plan.convention, widths=shared.words(side)))
+    plan = replace(plan, sides=["right"]) if knows_places(side.reading) else plan  # a gap would move later words
+    logits = min((rows for key, rows in shared.rows.items() if roles.is_head(key)), default=0)
+    for trial in trials_of(side, plan, [length for length in lengths_of(side) if length <= scope.longest]):
+        masked = bool(trial.case.padding or trial.case.pairs)
+        if not (trial.only or (masked and trial.layers)):
+            headless = shared.headless or (
+                trial.name == LONGEST and side.is_read and side.has_ends and not scope.by_name
+            )
+            yield replace(trial, gradients=False, staged=trial.staged and not masked, headless=headless, logits=logits)
+
+
+def _with_weights_of(side: Side, snapshot: Snapshot, scope: Scope) -> Scope:
+    if snapshot.facts.by_role and not (side.is_read and snapshot.facts.is_read):
+        names = {name for own in snapshot.facts.names.values() for name in own}
+        return replace(scope, by_name=names <= side.weights.keys())
+    return replace(scope, common=common(snapshot, side)) if scope.common == Common() else scope
+
+
+def _compared(snapshot: Snapshot, side: Side, scope: Scope, real: bool, rounding: float) -> Comparison:
+    if real:
+        side.restore()
+    if not snapshot.facts.by_role or side.roles is None:
+        return compared(snapshot, side, [matching.by_name(snapshot, side)], rounding)
+    for key in scope.common.rows:
+        side.roles[key].parameters[0].data.zero_()  # the rows that the original lacks
+    return compared(snapshot, side, [matching.by_role(snapshot, side, scope.common.of(side.roles))], rounding)
+
+
+def _with_calls_of(comparison: Comparison, scope: Scope) -> Scope:
+    side, long = comparison.side, next((each for each in comparison.outcomes if each.trial.name == LONGEST), None)
+    if long and long.raised:
+        shorter = (length for length in lengths_of(side) if length < long.trial.case.sizes.length)
+        longest = next((n for n in shorter if runs_at(side.borrowed, side.convention, Sizes(1, n, n))), scope.longest)
+        return replace(scope, longest=longest)
+    return replace(scope, far=True) if long and long.differs else scope
