@@ -13,11 +13,11 @@ from ..core.causes import one_per_cause
 from ..core.compare import difference
 from ..parts.attention.read import MISREAD
 from ..probes.behaviour import dropout_in_eval
-from ..probes.departures import with_what_length_shows
 from ..probes.masks.read import read_masks
 from ..probes.observations import is_worth_probing
 from ..probes.parameters import shared
 from ..probes.sizes import lengths_to_try
+from ..probes.stress.departures import with_what_length_shows
 from ..probes.subject import widened
 from ..tracing.borrow import Borrowed
 from ..usage.prepare import prepared
