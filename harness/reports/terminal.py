@@ -7,7 +7,7 @@ from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 
 from .data import Data, own, with_status
-from .wording import brief, claim, matters, rows, score, skipped, some, spots, tally, visible
+from .wording import brief, claim, rows, score, skipped, some, spots, tally, visible
 
 WIDTH = 120
 SPOTS = 2  # of one cause, unless verbose
@@ -39,9 +39,12 @@ def report(data: Data, width: int = WIDTH, verbose: bool = False) -> Text:
     blocks = [title]
     if data.get("error"):
         blocks.append(hanging("Error:", data["error"].splitlines(), width, style="yellow"))
+    in_brief = []
     for finding in data["findings"]:
         style = COLOURS["unchecked" if finding["blocks"] else finding["severity"]]
-        blocks.append(hanging(finding["id"], _finding(finding, verbose), width, column, style))
+        shown = hanging(finding["id"], _finding(finding, verbose), width, column, style)
+        (in_brief if _is_harmless(finding) and not verbose else blocks).append(shown)
+    blocks.append(Text("\n").join(in_brief))
     blocks.append(Text("\n").join(_footer(data, width)))
     if verbose:
         blocks.append(Text("\n").join(_clause(outcome, width) for outcome in data["clauses"]))
@@ -68,13 +71,16 @@ def summary(found: Sequence[Data], width: int = WIDTH, marking: bool = False) ->
     return Text("\n").join(lines)
 
 
+def _is_harmless(finding: Data) -> bool:
+    return bool(finding["severity"] != "fault" and not finding["blocks"])
+
+
 def _finding(finding: Data, verbose: bool) -> Iterator[str]:
-    in_full = verbose or matters(finding)
-    harmless = finding["severity"] != "fault" and not finding["blocks"]
+    harmless = _is_harmless(finding)
     yield f"{finding['severity'].capitalize()}: {finding['summary']}" if harmless else finding["summary"]
     if finding.get("same_as"):
         yield f"It is the same line as in {finding['same_as']}."
-    if not in_full or finding.get("same_as"):
+    if (harmless and not verbose) or finding.get("same_as"):
         return
     yield from (finding["should"], finding["evidence"])
     yield from (f"As a result: {consequence}" for consequence in finding["consequences"])

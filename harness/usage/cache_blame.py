@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..core.causes import Cause, Finding
+from ..core.causes import Cause, Finding, Place
 from ..core.compare import COARSE
 from . import cache_causes as causes
 from .listening import Attended
@@ -30,8 +30,23 @@ def blame(step: Step, evidence: str) -> Finding:
         if ours.queries.shape[1:] != theirs.queries.shape[1:] or ours.keys.shape[1:] != theirs.keys.shape[1:]:
             return causes.DIFFERS.seen(", and its attention has other shapes", evidence, [ours.place])
         if found := _queries(step, number, ours, theirs) or _entries(step, ours, theirs):
-            return found[0].seen(found[1], evidence, [ours.place])
+            origin = _origin(step, number, ours, theirs) if found[0] in (causes.RESTART, causes.OFFSET) else None
+            return found[0].seen(found[1], evidence, [origin or ours.place])
     return causes.DIFFERS.seen(", outside its attentions" if pairs else "", evidence)
+
+
+def _origin(step: Step, number: int, ours: Attended, theirs: Attended) -> Place | None:
+    """The line that counts all the positions in the full pass, and the wrong ones in this step."""
+    taken = _position_taken(step, number, ours)
+    wrong = range(taken + 1 - len(ours.queries), taken + 1)
+    lines = {place for counted, place in theirs.counted if counted == range(len(theirs.queries))}
+    return next((place for counted, place in ours.counted if counted == wrong and place in lines), None)
+
+
+def _position_taken(step: Step, number: int, ours: Attended) -> int:
+    """Of the last query, or -1."""
+    is_placed = len(step.placed) == len(step.full)
+    return int(_positions(ours.queries[-1:], step.placed[number].queries)[0]) if is_placed else -1
 
 
 def _queries(step: Step, number: int, ours: Attended, theirs: Attended) -> tuple[Cause, str] | None:
@@ -43,8 +58,7 @@ def _queries(step: Step, number: int, ours: Attended, theirs: Attended) -> tuple
         return causes.REPEATED, ""
     if same(ours.queries, theirs.queries[-count:]):
         return None
-    is_placed = len(step.placed) == len(step.full)
-    taken = int(_positions(ours.queries[-1:], step.placed[number].queries)[0]) if is_placed else -1
+    taken = _position_taken(step, number, ours)
     if taken == count - 1 != last:
         return causes.RESTART, ""
     if taken not in (-1, last):

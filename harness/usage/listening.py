@@ -1,6 +1,6 @@
 """Note the queries, keys, values and weights of each attention in a pass, whatever the layers around it are."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,6 +13,9 @@ from ..core.causes import Place
 from ..tracing.ops import here, name_of
 
 
+Counted = tuple[range, Place]  # an `arange` or a slice, which may be where positions come from
+
+
 @dataclass(frozen=True)
 class Attended:
     """The batch and the heads count as features, so that every layout looks the same."""
@@ -22,6 +25,7 @@ class Attended:
     values: Tensor | None  # [key, features]
     weights: Tensor  # [batch x heads, query, key]
     place: Place
+    counted: Sequence[Counted] = ()  # since the attention before
 
     @property
     def seen(self) -> Tensor:
@@ -35,6 +39,7 @@ class Listener(TorchFunctionMode):
         self.heard: list[Attended] = []
         self.failed = False  # whether torch itself raised
         self._products: list[tuple[Tensor, Tensor]] = []  # since the last attention, each as a @ b
+        self._counted: list[Counted] = []
 
     def take(self) -> list[Attended]:
         heard, self.heard = self.heard, []
@@ -53,13 +58,15 @@ class Listener(TorchFunctionMode):
             self._softmax(result)
         elif op in ("matmul", "baddbmm", "einsum") and (factors := _factors(op, args, kwargs or {})):
             self._product(*factors)
+        elif op in ("arange", "getitem"):
+            self._counted += [(each, here(self.paths)) for each in _ranges(op, args, result)]
         return result
 
     def _note(self, queries: Tensor, keys: Tensor, values: Tensor | None, weights: Tensor) -> None:
         weights = weights.reshape(-1, *weights.shape[-2:]).clone()
         kept = None if values is None else _rows(values)
-        self.heard.append(Attended(_rows(queries), _rows(keys), kept, weights, here(self.paths)))
-        self._products = []
+        self.heard.append(Attended(_rows(queries), _rows(keys), kept, weights, here(self.paths), self._counted))
+        self._products, self._counted = [], []
 
     def _softmax(self, weights: Tensor) -> None:
         for a, b in self._products:
@@ -77,6 +84,13 @@ class Listener(TorchFunctionMode):
 
 def _rows(tensor: Tensor) -> Tensor:
     return tensor.movedim(-2, 0).flatten(1).clone()
+
+
+def _ranges(op: str, args: tuple[Any, ...], result: Tensor) -> list[range]:
+    if op == "arange":
+        return [range(int(first), int(first) + len(result)) for first in result[:1]]
+    slices = [each for each in (args[1] if isinstance(args[1], tuple) else args[1:]) if isinstance(each, slice)]
+    return [range(int(each.start or 0), int(each.stop)) for each in slices if each.stop is not None]
 
 
 def _factors(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, Tensor] | None:

@@ -1,6 +1,7 @@
 """Each seeded fault gets its own cause and fails a clause, and each sound module passes whatever it offers."""
 
 import functools
+import linecache
 
 import pytest
 
@@ -45,6 +46,12 @@ def test_a_fault_gets_its_own_cause_and_fails_a_clause(name):
     assert [finding.id for finding in findings] == [FAULTS[name].expected]
     assert list(failing(name))
     assert "tests/usage" in findings[0].places[0].file.replace("\\", "/")
+
+
+@pytest.mark.parametrize("name", [name for name in FAULTS if "positions restart" in name])
+def test_wrong_positions_are_shown_at_the_line_that_counts_them(name):
+    place = examined(name)[1].findings[0].places[0]
+    assert "arange" in linecache.getline(place.file, place.line)
 
 
 def test_every_clause_catches_a_fault():
