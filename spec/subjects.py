@@ -8,7 +8,7 @@ from torch import nn
 
 from transformer_spec import impl
 from transformer_spec.core.case import Sizes
-from transformer_spec.core.clause import KINDS, Need
+from transformer_spec.core.clause import BLOCKS, MODEL, POSITIONAL, Need
 from transformer_spec.core.design import Design, Stage, wire
 from transformer_spec.core.formula import Attention, FeedForward, Norm, Sinusoid
 from transformer_spec.core.subject import Subject
@@ -68,7 +68,7 @@ def build(kind, shape=None, sizes=None, seed=0, *, package=impl, roles=attention
 
 SUBJECTS = {
     kind + path: partial(build, kind, **options)
-    for kind in (*KINDS, "translator")
+    for kind in (*BLOCKS, *POSITIONAL, *MODEL, "translator")
     for path, options in PATHS.items()
     if not (options and kind == "positional")
 }

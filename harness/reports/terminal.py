@@ -39,7 +39,7 @@ def report(data: Data, width: int = WIDTH, verbose: bool = False) -> Text:
     blocks = [title]
     if data.get("error"):
         blocks.append(hanging("Error:", data["error"].splitlines(), width, style="yellow"))
-    in_brief = []
+    in_brief: list[Text] = []
     for finding in data["findings"]:
         style = COLOURS["unchecked" if finding["blocks"] else finding["severity"]]
         shown = hanging(finding["id"], _finding(finding, verbose), width, column, style)

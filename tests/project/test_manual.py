@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 from transformer_spec.cli import app
 
 ROOT = Path(__file__).parents[2]
-WITH_EXAMPLES = "check", "commands", "marking", "model", "refactor", "reports"
+WITH_EXAMPLES = "check", "commands", "marking", "model", "modern", "porting", "refactor", "reports", "usage"
 PAGES = [ROOT / "README.md", *(ROOT / "docs" / f"{name}.md" for name in WITH_EXAMPLES)]
 
 
@@ -40,7 +40,7 @@ def test_the_examples_run(page, capsys):
                 printed = capsys.readouterr().out
             else:
                 result = CliRunner().invoke(app, arguments)
-                assert result.exit_code == int(" deviates " in shown), result.output
+                assert result.exit_code == bool(re.search(" deviates | differs |Fix: ", shown)), result.output
                 printed = result.output
             assert shown.strip() in printed
 
