@@ -42,6 +42,9 @@ def find_calls(borrowed: Borrowed, hints: Hints) -> Iterator[list[Convention]]:
             with contextlib.suppress(*REFUSALS):
                 convention = _with_own_length(borrowed, convention)
                 trace = traced(borrowed, convention, convention.case())
+                if "x" in convention.tokens and convention.sizes.length - 1 in trace.output.value.shape[:-1]:
+                    convention = replace(convention, drops_last=True)
+                    trace = traced(borrowed, convention, convention.case())
                 # A call that takes one batch size only has probably taken a fixed length for it.
                 other = replace(convention, sizes=replace(convention.sizes, batch=convention.sizes.batch + 1))
                 if rank := _rank(convention, trace):

@@ -49,6 +49,7 @@ class Convention:
     special: tuple[int, ...] = ()  # ids that the module looks out for, and that are therefore no words
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # of one row, where it is an image or the like
     returns: str = ""  # the layout of its output, once that is known
+    drops_last: bool = False  # the module cuts the last token off its target, so one more is passed
 
     @property
     def streams(self) -> dict[str, str]:
@@ -117,6 +118,8 @@ class Convention:
 
     def _invoke(self, case: Case) -> Any:
         inputs = {stream: self._with_pad_id(stream, case) for stream in case.inputs}
+        if self.drops_last:
+            inputs["x"] = torch.cat([inputs["x"], inputs["x"][:, -1:]], 1)
         originals = {id(tensor): tensor for tensor in inputs.values()}
         shapes = {id(inputs[stream]): self._shape_of(stream, case) for stream in self.shapes}
         copies = {

@@ -1,6 +1,8 @@
-"""A call for models that have no `forward`: they encode, decode and project, or hold an encoder and a decoder."""
+"""A call for models that take source and target apart, in `encode` and `decode`, or together, as one pair."""
 
+import dis
 import inspect
+import itertools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -50,6 +52,8 @@ def with_halves_joined(module: nn.Module, hints: Hints) -> Hints:
     """Any other module's hints stay as they are."""
     has_forward = type(module).forward is not nn.Module.forward or "forward" in vars(module)
     halves = next((pair for pair in HALVES if all(callable(getattr(module, name, None)) for name in pair)), None)
+    if has_forward and not (hints.call or hints.example) and _unpacks_a_pair(module):
+        return replace(hints, call=_as_a_pair)
     if has_forward or hints.call or not halves:
         return hints
     encodes, decodes = (_arguments(getattr(module, name)) for name in halves)
@@ -65,6 +69,19 @@ def with_halves_joined(module: nn.Module, hints: Hints) -> Hints:
     }
     head = next((name for name in HEADS if callable(getattr(module, name, None))), None)
     return replace(hints, call=EncodeDecode(halves, head, inputs[0][0], memory, target, masks))
+
+
+def _as_a_pair(module: nn.Module, source: Any, target: Any) -> Any:
+    return module((source, target))
+
+
+def _unpacks_a_pair(module: nn.Module) -> bool:
+    """Whether `forward` has one argument and says `source, target = batch`, with token ids to look up."""
+    names, code = list(signature_of(module)), getattr(module.forward, "__code__", None)
+    if len(names) != 1 or not code or not any(isinstance(each, nn.Embedding) for each in module.modules()):
+        return False
+    steps = itertools.pairwise(dis.get_instructions(code))
+    return any((one.argval, other.opname, other.argval) == (names[0], "UNPACK_SEQUENCE", 2) for one, other in steps)
 
 
 def _arguments(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:

@@ -2,6 +2,7 @@
 
 import traceback
 from collections.abc import Collection
+from types import ModuleType
 
 from torch import nn
 
@@ -16,10 +17,17 @@ UNBUILDABLE = Cause(
 
 
 def own_mistake(error: BaseException, may_be_set: Collection[str]) -> list[Finding]:
-    """A forgotten `super().__init__()`, or a name that is nowhere. A notebook may get its names from elsewhere."""
+    """A forgotten `super().__init__()`, or a name that is nowhere."""
     *outer, (frame, line) = traceback.walk_tb(error.__traceback__)
     if frame.f_code is nn.Module.__setattr__.__code__ and "training" not in vars(frame.f_locals["self"]):
         frame, line = outer[-1]
-    elif type(error) is not NameError or error.name in may_be_set or not frame.f_code.co_filename.endswith(".py"):
+    elif not _is_misspelt(error, may_be_set, in_notebook=not frame.f_code.co_filename.endswith(".py")):
         return []
     return [UNBUILDABLE.seen(f"{type(error).__name__}: {error}", "", [Place("", frame.f_code.co_filename, line)])]
+
+
+def _is_misspelt(error: BaseException, may_be_set: Collection[str], in_notebook: bool) -> bool:
+    """A notebook may get its names from elsewhere, and the user's own modules are only partly run."""
+    if isinstance(error, AttributeError):
+        return isinstance(error.obj, ModuleType) and error.obj.__name__.partition(".")[0] in ("torch", "math")
+    return type(error) is NameError and error.name not in may_be_set and not in_notebook

@@ -29,6 +29,7 @@ RAISES = Cause(
 WRONG_CALL = re.compile(
     r"missing \d+ required|unexpected keyword|positional arguments? but|not callable|invalid combination"
 )
+NO_FORWARD = 'is missing the required "forward"'  # torch's words
 
 
 def failure(borrowed: Borrowed, call: Call, case: Case, fresh: bool = True) -> tuple[BaseException, Node | None] | None:
@@ -85,7 +86,7 @@ def _is_misspelt(error: BaseException, guessed: bool) -> bool:
         return _lacks_for_good(error)
     if isinstance(error, TypeError):
         return bool(WRONG_CALL.search(str(error))) and "NoneType" not in str(error) and not guessed
-    return type(error) is NameError
+    return type(error) is NameError or (type(error) is NotImplementedError and NO_FORWARD in str(error))
 
 
 def _lacks_for_good(error: AttributeError) -> bool:

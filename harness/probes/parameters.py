@@ -85,7 +85,8 @@ def built_in_forward(borrowed: Borrowed, trace: Trace) -> Iterator[Finding]:
 def shared(wiring: Wiring) -> Iterator[Finding]:
     """Among the projections and the norms of the main path. A bias by distance is shared on purpose."""
     seen: dict[int, str] = {}
-    for part in (part for part in wiring.parts if part.found.is_whole):  # otherwise roles are a guess
+    sure = [part for part in wiring.parts if not wiring.unreadable or part.attends or part.sort is Sort.NORM]
+    for part in (part for part in sure if part.found.is_whole):  # otherwise roles are a guess
         for name, slot in part.slots.items():
             role = f"{wiring.roles[part]}.{name}"
             if name in MATRICES and (other := seen.setdefault(slot.start, role)) != role:

@@ -12,7 +12,6 @@ from ..core.case import future
 from ..core.causes import Place
 from ..tracing.ops import here, name_of
 
-
 Counted = tuple[range, Place]  # an `arange` or a slice, which may be where positions come from
 
 

@@ -1,6 +1,8 @@
 """The module's own full pass, which is the oracle of its cache, its generation loop and its loss."""
 
 import inspect
+import itertools
+import linecache
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -121,4 +123,8 @@ def invoked(convention: Convention, case: Case, values: Mapping[str, Any]) -> tu
 
 def defined_at(function: Callable[..., Any]) -> Place:
     code = getattr(inspect.unwrap(getattr(function, "forward", function)), "__code__", None)
-    return Place("", code.co_filename, code.co_firstlineno) if code else Place()
+    if not code:
+        return Place()
+    lines = itertools.count(code.co_firstlineno)
+    undecorated = (line for line in lines if not linecache.getline(code.co_filename, line).lstrip().startswith("@"))
+    return Place("", code.co_filename, next(undecorated))

@@ -1,5 +1,6 @@
 """A full pass for modules that need a set-up call, positions or a cache, or that return one position unless asked."""
 
+import contextlib
 import inspect
 import itertools
 import math
@@ -16,8 +17,10 @@ from ..tracing.borrow import Borrowed
 from ..tracing.ops import REFUSALS, Widen, invoke_users_code, leaves
 from ..tracing.state import exchange
 from . import names
+from .at_once import AtOnce
 from .cache import Form, empty_cache, resets, set_up_cache
 from .cache_search import position_choices
+from .passes import same
 
 BATCH, LENGTH = 2, 3
 Extras = dict[str, Callable[[Tensor], Any]]  # further arguments, each made from the input
@@ -32,7 +35,8 @@ class FullPass:
     borrowed: Borrowed
     positions: Mapping[str, Form] = field(default_factory=dict)
     extras: Extras = field(default_factory=dict)
-    singly: bool = False  # one token at a time
+    singly: bool = False  # the module takes one token at a time
+    at_once: bool = False  # and yet computes the same from all of them
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -52,8 +56,11 @@ class FullPass:
         def call(start: int, stop: int) -> Any:
             values = {each: form(start, stop, batch) for each, form in self.positions.items()}
             values |= {each: make(x) for each, make in self.extras.items()}
-            return module(**given | values | ({name: x[:, start:stop]} if self.singly else {}))
+            return module(**given | values | ({name: x[:, start:stop]} if stop - start < length else {}))
 
+        if self.at_once:
+            with AtOnce(length):
+                return call(0, length)
         if not self.singly:
             return call(0, length)
         return torch.stack([_output(call(start, start + 1)).reshape(batch, -1) for start in range(length)], 1)
@@ -97,9 +104,20 @@ def prepared(borrowed: Borrowed, hints: Hints) -> Hints:
         for candidate in candidates:
             has_source = candidate.extras and not plain and not candidate.positions  # labels may pass for a target
             if not has_source and _length(borrowed, partial(candidate, module), x) == LENGTH:
-                return replace(hints, call=candidate)
+                return replace(hints, call=_at_once_if_the_same(candidate, x))
     borrowed.reset()
     return hints
+
+
+def _at_once_if_the_same(stepwise: FullPass, x: Tensor) -> FullPass:
+    if not stepwise.singly:
+        return stepwise
+    at_once, borrowed = replace(stepwise, at_once=True), stepwise.borrowed
+    longer = torch.cat([x, x.flip(1), x], 1)
+    with contextlib.suppress(*REFUSALS), Widen(), torch.no_grad():
+        if same(*(_output(invoke_users_code(each, borrowed.module, longer)) for each in (at_once, stepwise))):
+            return at_once
+    return stepwise
 
 
 def _wrapped(borrowed: Borrowed, ids: Tensor) -> nn.Module | None:

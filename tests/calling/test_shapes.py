@@ -1,8 +1,10 @@
 """Models that are not one call from token ids, and layers that are handed a table."""
 
+from collections import OrderedDict
+
 import pytest
 import torch
-from plain import Attention, D, E, Halves, Layer
+from plain import Attention, D, E, Halves, Layer, Model
 from torch import nn
 
 from tools.pairs import faults_in
@@ -41,6 +43,23 @@ class Listener(Halves):
         return self.project(self.decode(self.encoder(self.source(sound).mT + self.places), tokens))
 
 
+class TakesAPair(Halves):
+    def forward(self, batch):
+        source, target = batch
+        return self.project(self.decode(self.encode(source), target))
+
+
+class ShiftsItsTarget(Halves):
+    def forward(self, source, target):
+        return self.project(self.decode(self.encode(source), target[:, :-1]))
+
+
+class MaskedWords(Model):
+    def __init__(self):
+        super().__init__(Layer)
+        self.head = nn.Sequential(OrderedDict(mlm=self.head))
+
+
 class HandedItsTable(Attention):
     def __init__(self):
         super().__init__()
@@ -58,6 +77,9 @@ class HandedItsTable(Attention):
     "make, phrase",
     [
         (Halves, "1 decoder layer"),
+        (TakesAPair, "1 decoder layer"),
+        (ShiftsItsTarget, "1 decoder layer"),
+        (MaskedWords, "2 encoder layers"),
         (Patches, "inputs of shape [batch, 3, 12, 12]"),
         (FlattenedPatches, "inputs of shape [batch, 3, 12, 12]"),
         (Listener, "inputs of shape [batch, 6, 38]"),

@@ -35,6 +35,7 @@ def built_as(write, checked):
         ("d_model=512, hidden=2048", "d_model=96, hidden=160"),
         ("src_vocab=9000, tgt_vocab=9000, pad_id=0, eos_id=8999", "src_vocab=53, tgt_vocab=53, eos_id=52"),
         ("src_vocab=8000, tgt_vocab=9000", "src_vocab=53, tgt_vocab=59"),
+        ("src_vocab=0, tgt_vocab=4", "src_vocab=53, tgt_vocab=59"),
         ("max_len=8192, sliding_window=4096", "max_len=512, sliding_window=128"),
         ("seq_len=200, max_seq_len=200", "seq_len=64"),
         ("num_experts=64, top_k=6", "num_experts=8, top_k=3"),
@@ -192,9 +193,10 @@ def test_a_fault_that_is_there_whatever_is_guessed_is_reported(write, inline):
     [
         (ATTENTION.replace("super().__init__()", "pass"), "deviates"),
         (ATTENTION.replace("= heads,", "= haeds,"), "deviates"),
+        (ATTENTION.replace("nn.Linear(d_model, d", "nn.linear(d_model, d"), "deviates"),
         (ATTENTION.replace("= heads,", "= late,") + "def main():\n  global late\n  late = 2", "unchecked"),
     ],
-    ids=["no super", "a typo", "set from afar"],
+    ids=["no super", "a typo", "a typo in torch", "set from afar"],
 )
 def test_a_constructor_is_blamed_only_for_what_no_arguments_avoid(write, checked, source, verdict):
     whole, part = reports(write("net.py", HEAD + source + "\n" + module("Net", "", "self.a = Attention(8, 2)")))
@@ -210,6 +212,24 @@ def test_a_size_that_a_later_experiment_reuses_keeps_its_value(built_as, checked
 def test_a_global_from_data_gets_a_value_by_its_use(built_as):
     source = "largest = max(absent)\n" + module("Net", "", "self.e = nn.Embedding(largest + 1, 8)")
     assert built_as(source) == "Net(), with largest = 53"
+
+
+def test_a_name_for_the_vocabulary_is_the_width_where_it_is_used_as_that(built_as):
+    source = module("Net", "vocab_size=999, num_embeddings=384", "self.e = nn.Embedding(vocab_size, num_embeddings)")
+    assert built_as(source) == "Net(vocab_size=53, num_embeddings=96)"
+
+
+def test_the_files_own_call_of_a_class_in_lower_case_is_followed(built_as):
+    assert built_as(module("net", "shape", "a, b = shape") + "net((5, 8))") == "net(shape=(5, 8))"
+
+
+def test_defaults_behind_a_factorys_keywords_are_shrunk(built_as):
+    factory = "def make(**more):\n  options = {'N': 6}\n  options.update(more)\n  return Net(**options)"
+    assert built_as(module("Net", "d_model=512, N=6") + factory) == "make(d_model=96, N=2)"
+
+
+def test_a_script_that_was_a_notebook_may_keep_its_shell_lines(built_as):
+    assert built_as("!pip install absent\n" + module("Net", "d_model=512")) == "Net(d_model=96)"
 
 
 def test_settings_may_come_in_groups(built_as):

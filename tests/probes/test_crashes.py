@@ -37,6 +37,11 @@ class MisspeltLayer(Layer):
         return self.atention(x)
 
 
+class PartWithoutForward(Layer):
+    def forward(self, x):
+        return torch.nn.Module()(super().forward(x))
+
+
 class NeedsSetUp(Layer):
     def build_table(self, size):
         self.table = torch.zeros(size)
@@ -59,6 +64,7 @@ class RefusesOneWord(Layer):
         (lambda: Layer(TransposeForgotten()), "RuntimeError", "q @ k"),
         (BrokenMaskBranch, "AttributeError", "mask_fill"),
         (MisspeltLayer, "AttributeError", "atention"),
+        (PartWithoutForward, "NotImplementedError", "nn.Module()"),
     ],
 )
 def test_an_own_mistake_deviates_at_its_line(make, error, code):

@@ -1,5 +1,7 @@
 """`check` finds a cache, a loop and a loss with no hint, and leaves the module as it was."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -12,7 +14,7 @@ from transformer_spec.tracing.borrow import borrow
 from transformer_spec.usage.examine import examine_usage, fingerprint, prepared
 from usage import caches, loops, losses
 from usage.catalogue import convention_of, examined
-from usage.decoder import Plain, Tuples
+from usage.decoder import HEAD, Plain, Tuples
 
 
 class Everything(loops.Sampler):
@@ -100,3 +102,21 @@ def test_every_rule_is_tried_on_our_own_models():
     assert {rule for usage in usages.values() for rule in usage.trials} == set(Rule)
     for name in ("translator-in-use", "modern-in-use"):
         assert {Rule.PADDED_CACHE, Rule.END, Rule.PADDED_PROMPTS, Rule.IGNORED} <= usages[name].trials.keys()
+
+
+def test_the_layers_of_a_model_that_takes_one_token_are_read(monkeypatch):
+    class Unmasked(caches.OneAtATime):
+        scale = HEAD**-0.5
+
+        def __init__(self):
+            super().__init__()
+            for layer in self.layers:
+                layer.attention.attend = partial(self.attend, layer.attention.out)
+
+        def attend(self, out, q, k, v, start):
+            k, v = (each[:, :, : start + q.size(2)] for each in (k, v))
+            return out(((q @ k.mT * self.scale).softmax(-1) @ v).transpose(1, 2).flatten(2))
+
+    check(Unmasked()).assert_conforms()
+    monkeypatch.setattr(Unmasked, "scale", 1)
+    assert [each.id for each in check(Unmasked()).findings if each.severity == "fault"] == ["attention.scale"]

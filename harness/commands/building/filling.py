@@ -101,7 +101,7 @@ def _parts(call: Call, parameter: Parameter, classes: Mapping[str, type]) -> lis
 
 
 def _with_forwarded(project: Project, call: Call) -> Call:
-    """`**block_args` gets what the class that receives them requires."""
+    """`**block_args` gets what the class that receives them requires, and may change its default sizes."""
     code: Code = reach(project, call.function)
     starred = [name for name, each in parameters(call.function).items() if each.kind is Parameter.VAR_KEYWORD]
     classes = {name: value for _, name, value in code.globals() if is_module_class(value)}
@@ -109,6 +109,16 @@ def _with_forwarded(project: Project, call: Call) -> Call:
     for node in own:
         if isinstance(node, ast.Call) and callee(node) in classes:
             given = [each.arg or ast.unparse(each.value) for each in node.keywords]
-            required = list(call_of("", classes[callee(node)]).named)[len(node.args) :] if starred[0] in given else []
-            call = replace(call, named={name: ... for name in required if name not in given} | call.named)
+            inner = call_of("", classes[callee(node)], *[None] * len(node.args), **dict.fromkeys(given))
+            if starred[0] in given or (_is_merged(starred[0], own) and any(not each.arg for each in node.keywords)):
+                required = {name: value for name, value in inner.named.items() if value is ...}
+                sizes = {
+                    name: value for name, value in inner.defaults.items() if meaning(name) and name not in call.named
+                }
+                call = replace(call, named=required | call.named, defaults=sizes | call.defaults)
     return call
+
+
+def _is_merged(name: str, nodes: list[ast.AST]) -> bool:
+    """As in `options.update(kwargs)`."""
+    return any(isinstance(node, ast.Call) and ast.unparse(node).endswith(f".update({name})") for node in nodes)

@@ -18,6 +18,7 @@ LONGEST = 512
 FIXED_LENGTH = re.compile(r"seq(uence)?_?len(gth)?", re.IGNORECASE).fullmatch  # every input may have to be that long
 VOCABULARIES = "vocabulary", "target vocabulary"
 SMALL_VOCABULARIES = 53, 59, 61, 67
+FEWEST_WORDS = 6  # with fewer, it holds only its special tokens, since its data was not read
 ESSENTIAL = "width", "heads", "layers", "length", *VOCABULARIES  # a configuration may leave these None, to be set later
 Sizes = dict[tuple[str, int], int]  # by meaning and old value
 
@@ -69,7 +70,7 @@ def scale(
     meanings = _meanings(settings, by_use)
     written = defaultdict[str, list[int]](list)
     for name, value in settings:
-        if type(value) is int and value > 0 and name in meanings:
+        if type(value) is int and name in meanings and (value > 0 or meanings[name] in VOCABULARIES and value == 0):
             written[meanings[name]].append(value)
     sizes = _widths(written, set(meanings.values()), widths, hints.get("heads"))
     depth = max(written["layers"], default=0)
@@ -88,6 +89,9 @@ def _meanings(settings: list[tuple[str, Any]], by_use: Mapping[str, str]) -> dic
     usable = {name for name, value in settings if value is ... or by_use.get(name) not in found.values()}
     found |= {name: by_use[name] for name in usable & by_use.keys() if name not in found or len(name) == 1}
     found |= {name: "vocabulary" for name in found if found[name] == "edge" and by_use.get(name) == "vocabulary"}
+    words = [name for name in found if found[name] == "vocabulary"]
+    if len(words) > 1 and not {"width", "hidden"} & set(found.values()):  # `num_embeddings` may be the width
+        found |= {name: "width" for name in words if by_use.get(name) == "width"}
     found |= {name: "fixed length" for name, value in settings if FIXED_LENGTH(name) and type(value) is int}
     if {"image", "patch"} & set(found.values()):
         found |= {name: "colours" for name in found if name.lower() in ("channels", "in_channels", "input_channels")}
@@ -133,10 +137,10 @@ def _layers_kept(depth: int, settings: list[tuple[str, Any]], periods: list[int]
 
 def _vocabularies(written: Mapping[str, list[int]], pad_id: int) -> Sizes:
     """Equal ones stay equal, as their weights may be tied. Special tokens move inside them."""
-    large = sorted({old for meant in VOCABULARIES for old in written[meant] if old > 300})
-    if not large or pad_id >= SMALL_VOCABULARIES[0]:
+    unfit = sorted({old for meant in VOCABULARIES for old in written[meant] if not FEWEST_WORDS <= old <= 300})
+    if not unfit or pad_id >= SMALL_VOCABULARIES[0]:
         return {}
-    sizes = {(meant, old): new for old, new in zip(large, SMALL_VOCABULARIES, strict=False) for meant in VOCABULARIES}
+    sizes = {(meant, old): new for old, new in zip(unfit, SMALL_VOCABULARIES, strict=False) for meant in VOCABULARIES}
     tokens = sorted({old for old in written["pad"] + written["token"] if old >= SMALL_VOCABULARIES[0]}, reverse=True)
     moved = {old: SMALL_VOCABULARIES[0] - number for number, old in enumerate(tokens, 1)}
     return sizes | {(meant, old): new for old, new in moved.items() for meant in ("pad", "token")}

@@ -150,7 +150,7 @@ class Survey:
         yield from self._filled(with_ids(by_name))
 
     def _as_in(self, programs: list[Program], candidate: Candidate) -> Iterator[Plan]:
-        factories = frozenset(each.name for each in self.candidates if each.form is Form.FACTORY)
+        factories = frozenset(each.name for each in self.candidates if each.form in (Form.FACTORY, Form.CLASS))
         for call in itertools.islice(own_calls(self.project, candidate, programs, factories), 3):
             yield from self._filled(call)
 

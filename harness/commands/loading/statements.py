@@ -78,7 +78,7 @@ class Statement:
 
 def read(path: Path) -> list[Statement]:
     if path.suffix != ".ipynb":
-        return list(_statements(str(path), _parsed(decode_source(path.read_bytes()), str(path))))
+        return list(_statements(str(path), _script(decode_source(path.read_bytes()), str(path))))
     try:
         sources = cells(str(path))
     except Exception as error:  # nbformat has a kind of error for each kind of damage
@@ -89,6 +89,16 @@ def read(path: Path) -> list[Statement]:
 def _parsed(source: str, file: str) -> list[ast.stmt]:
     tree: ast.Module = OnTheCpu().visit(ast.parse(source, file))
     return tree.body
+
+
+def _script(source: str, file: str) -> list[ast.stmt]:
+    """One that was exported from a notebook may have kept its `!pip` lines."""
+    try:
+        return _parsed(source, file)
+    except SyntaxError as error:
+        if not (error.text or "").lstrip().startswith(("!", "%")):
+            raise
+    return _parsed(as_python(source), file)
 
 
 def _cell(name: str, source: str) -> Iterator[Statement]:

@@ -1,6 +1,7 @@
 """Which attentions may be causal, and which must be."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 
 import torch
@@ -41,6 +42,7 @@ NOT_CAUSAL = Cause(
     "note",
 )
 OBSERVED = "Observed on this attention's scores."
+OF_MASKED_WORDS = re.compile(r"mlm|mask(ed)?_?(lm|lang|word|token)|seg(ment)?_?emb|token_type|nsp", re.I).search
 
 
 def causality(borrowed: Borrowed, reading: Reading, masks: Masks) -> Iterator[Finding]:
@@ -66,11 +68,13 @@ def causality(borrowed: Borrowed, reading: Reading, masks: Masks) -> Iterator[Fi
         causal_in_training = not sees_the_future(borrowed, masks.convention, case, fresh=False)
     if causal_in_training and not reading.faults:
         yield NOT_CAUSAL.seen("The causal mask is applied in training mode only")
-    elif "memory" not in reading.widths and masks.padded and not _holds_a_triangle(borrowed, reading):
-        yield NOT_CAUSAL.seen("Every position sees the whole input")  # a masked-word model
+    elif _is_for_masked_words(borrowed, reading, masks):
+        yield NOT_CAUSAL.seen("Every position sees the whole input")
     elif not masks.unread and (masks.heard or not any("mask" in name for name in masks.idle)):
         detail = "The model predicts at every position with no causal mask"
-        yield from at(MISSING, open_parts, detail) if open_parts else [MISSING.seen(detail, "Observed on its output.")]
+        yield from at(MISSING, open_parts, detail)
+        if not open_parts:
+            yield MISSING.seen("The model predicts at every position, and sees later words", "Observed on its output.")
 
 
 def is_causal(part: Part) -> bool:
@@ -84,6 +88,12 @@ def predicts_everywhere(reading: Reading) -> bool:
     in_all, in_layers = (sum(map(is_weighted, trace.nodes)) for trace in (whole, reading.trace))
     has_head = in_all > (in_layers if reading.ends else 0)
     return "memory" in convention.widths or (has_head and whole.output.value.shape[-1] == convention.widths["x"])
+
+
+def _is_for_masked_words(borrowed: Borrowed, reading: Reading, masks: Masks) -> bool:
+    """One stack with no triangle, which masks padding or has a part that only such models have."""
+    says_so = any(map(OF_MASKED_WORDS, borrowed.paths.values()))
+    return "memory" not in reading.widths and bool(masks.padded or says_so) and not _holds_a_triangle(borrowed, reading)
 
 
 def _holds_a_triangle(borrowed: Borrowed, reading: Reading) -> bool:
