@@ -1,7 +1,6 @@
 """`check` finds a cache, a loop and a loss with no hint, and leaves the module as it was."""
 
-from functools import partial
-
+import plain
 import pytest
 import torch
 
@@ -14,7 +13,7 @@ from transformer_spec.tracing.borrow import borrow
 from transformer_spec.usage.examine import examine_usage, fingerprint, prepared
 from usage import caches, loops, losses
 from usage.catalogue import convention_of, examined
-from usage.decoder import HEAD, Plain, Tuples
+from usage.decoder import Plain, Tuples
 
 
 class Everything(loops.Sampler):
@@ -104,19 +103,27 @@ def test_every_rule_is_tried_on_our_own_models():
         assert {Rule.PADDED_CACHE, Rule.END, Rule.PADDED_PROMPTS, Rule.IGNORED} <= usages[name].trials.keys()
 
 
-def test_the_layers_of_a_model_that_takes_one_token_are_read(monkeypatch):
-    class Unmasked(caches.OneAtATime):
-        scale = HEAD**-0.5
+class Stepwise(plain.Attention):
+    """With no mask, since a single token needs none."""
 
-        def __init__(self):
-            super().__init__()
-            for layer in self.layers:
-                layer.attention.attend = partial(self.attend, layer.attention.out)
+    def __init__(self):
+        super().__init__()
+        self.keys, self.values = (torch.zeros(8, plain.H, 64, plain.E) for _ in "kv")
 
-        def attend(self, out, q, k, v, start):
-            k, v = (each[:, :, : start + q.size(2)] for each in (k, v))
-            return out(((q @ k.mT * self.scale).softmax(-1) @ v).transpose(1, 2).flatten(2))
+    def forward(self, x, start_pos: int):
+        batch, length, _ = x.shape
+        assert length == 1, "one token at a time"
+        stop = start_pos + length
+        self.keys[:batch, :, start_pos:stop] = self.heads(self.k(x))
+        self.values[:batch, :, start_pos:stop] = self.heads(self.v(x))
+        return self.mix(self.heads(self.q(x)), self.keys[:batch, :, :stop], self.values[:batch, :, :stop])
 
-    check(Unmasked()).assert_conforms()
-    monkeypatch.setattr(Unmasked, "scale", 1)
-    assert [each.id for each in check(Unmasked()).findings if each.severity == "fault"] == ["attention.scale"]
+
+class StepwiseUnscaled(Stepwise):
+    def scores(self, q, k):
+        return q @ k.mT
+
+
+def test_code_that_takes_one_token_is_held_to_the_formula():
+    check(Stepwise()).assert_conforms()
+    assert [each.id for each in check(StepwiseUnscaled()).findings if each.severity == "fault"] == ["attention.scale"]
