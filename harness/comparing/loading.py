@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -76,7 +76,7 @@ def _same_in(slot: Slot) -> Callable[[Tensor, Tensor], bool]:
 
 def _changed(each: Wrong) -> Said:
     held, due, same = each.held, each.due, each.same
-    if held.ndim == 2 and same(held, due.T):
+    if held.ndim == 2 and (same(held, due.T) or same(_value(_transposed(each.slot)), due)):
         return "transposed", "Transposed."
     if held.ndim == 2 and (same(held.flatten(), due.T.flatten()) or same(held.T.flatten(), due.flatten())):
         return "transposed", "Reshaped where it had to be transposed."
@@ -90,6 +90,11 @@ def _changed(each: Wrong) -> Said:
     is_multiple = torch.allclose(held, due.to(held) * factor, 1e-2, 1e-4 * float(held.abs().max()))
     is_scaled = is_multiple and abs(factor - 1) > 1e-2 and not _is_constant(held)
     return ("scaled", f"Multiplied by {factor:.4g}.") if is_scaled else None
+
+
+def _transposed(slot: Slot) -> Slot:
+    """The same entries of the transposed parameters, for those that are square."""
+    return replace(slot, parameters=tuple(p.T if p.shape == p.shape[::-1] else p for p in slot.parameters))
 
 
 def _another(each: Wrong, comparison: Comparison, samples: Mapping[str, Tensor]) -> Said:

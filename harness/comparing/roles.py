@@ -52,10 +52,13 @@ def by_role(reading: Reading, weights: Named) -> Slots | None:
 
 def in_buffers(reading: Reading, module: nn.Module) -> dict[str, tuple[str, Tensor]]:
     """By role, with its name: a router's bias on the choice is learnt without gradients, and often kept as a buffer."""
-    buffers = {each.data_ptr(): (name, each) for name, each in module.named_buffers() if each.ndim == 1}
-    slots = slots_of(reading.wiring) if reading.wiring else {}
-    biases = {role: slot.start for role, slot in slots.items() if role.endswith(".router.selection")}
-    return {role: buffers[start] for role, start in biases.items() if start in buffers}
+    biases = {part: part.slots["router.selection"] for part in reading.parts if "router.selection" in part.slots}
+    return {
+        f"{reading.wiring.roles[part]}.router.selection": (name, buffer)
+        for part, bias in biases.items()
+        for name, buffer in module.named_buffers()
+        if reading.wiring and name.startswith(part.path and f"{part.path}.") and buffer.equal(bias.read())
+    }
 
 
 def is_head(role: str) -> bool:

@@ -22,7 +22,7 @@ from ..parts.feedforward.experts import Experts
 from ..parts.norm.read import name_of_norm
 from ..parts.part import Part, Sort, line_of
 from ..reports.wording import count
-from ..tracing.graph import ancestors
+from ..tracing.graph import ancestors, replay
 from ..wiring.causes import MULTIPLIED
 from ..wiring.encodings import Encoding
 from ..wiring.reading import Reading
@@ -175,13 +175,14 @@ def _positions(reading: Reading, stream: str, encoding: Encoding) -> Iterator[Tr
 def _first_row(reading: Reading, stream: str) -> int | None:
     """Of a learned table: the row that the first word gets."""
     front = reading.fronts.get(stream)
-    for node in ancestors([front.entry]) if front else ():
-        tables = [each.value.squeeze() for each in node.parents if each.parameter is not None]
-        if front and node is not front.start and len(tables) == 1 and tables[0].shape[1:] == node.value.shape[-1:]:
-            rows = node.value.flatten(0, -2) if node.value.ndim > 1 else node.value[None]
-            found = (tables[0] == rows[0]).all(1).nonzero()
-            if len(found) == 1 and len(rows.unique(dim=0)) > 1:
-                return int(found)
+    steps = [node for node in ancestors([front.entry] if front else []) if not node.streams]
+    lookups = [(step, parent) for step in steps for parent in step.parents if parent.parameter is not None]
+    for node, table in lookups:
+        if table.value.squeeze().shape[1:] == node.value.shape[-1:]:
+            numbers = torch.arange(table.size).view_as(table.value) // node.value.shape[-1]
+            rows = replay(node, {table: numbers.double()}).flatten()
+            if rows.min() < rows.max() and torch.equal(rows, rows.round()):
+                return int(rows[0])
     return None
 
 

@@ -13,6 +13,7 @@ from ..core.subject import Subject
 from ..probes import behaviour
 from ..probes.leaks import READS_AHEAD
 from ..probes.parameters import TRANSIENT
+from ..probes.stress.conditions import CONDITIONAL
 
 FINITE_FILL = Cause(
     "mask.finite-fill",
@@ -73,7 +74,7 @@ TOKENS_COMPETE = Cause(
     "What the routed experts give a token depends on the other tokens, as when a full expert drops some.",
     "Each token's experts should follow from that token alone.",
     "Leave any limit on an expert's capacity to training, and route along the expert axis only.",
-    explains=("unchecked.other-design", READS_AHEAD.id),
+    explains=("unchecked.other-design", CONDITIONAL.id, READS_AHEAD.id),
 )
 # Clauses of behaviour, which no fault of mere arithmetic can break.
 OF_BEHAVIOUR = {
@@ -99,7 +100,7 @@ def explain_failures(analysis: Analysis, failed: Mapping[str, str]) -> Iterator[
     shortcut = failed.get("attention.self-attention-is-no-special-case")
     if shortcut and not any(finding.cause in UNREPEATABLE for finding in found):
         more.append(SHORTCUT.seen("", f"Observed: {shortcut}."))
-    if all(finding.cause.local or finding.cause is READS_AHEAD for finding in found + more):
+    if all(finding.cause.local or finding.cause in (READS_AHEAD, CONDITIONAL) for finding in found + more):
         broken = [cause.seen("", f"Observed: {failed[id]}.") for id, cause in OF_BEHAVIOUR.items() if id in failed]
         more += broken[:1]
     if failed and not (found or more):

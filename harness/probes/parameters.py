@@ -111,14 +111,15 @@ def idle_parameters(borrowed: Borrowed, trace: Trace) -> dict[str, nn.Parameter]
 
 def unused(borrowed: Borrowed, reading: Reading) -> Iterator[Finding]:
     trace, parts = reading.whole, members(borrowed.module)
-    held = {id(each) for part in reading.parts for slot in part.slots.values() for each in slot.parameters}
+    live = [part for part in reading.parts if reading.wiring and reading.wiring.graph.is_live(part)]
+    judged = live if reading.wiring and reading.wiring.unreadable else reading.parts  # the wiring names a lost result
+    held = {id(each) for part in judged for slot in part.slots.values() for each in slot.parameters}
     idle = {name: each for name, each in idle_parameters(borrowed, trace).items() if id(each) not in held}
     touched = {id(node.parameter) for node in trace.nodes}
     tables = [p.parameter for front in reading.fronts.values() for p in front.start.parents if p.parameter is not None]
     one_table = len(set(map(id, tables))) < len(tables)  # source and target are looked up in the same embedding
     # What is not understood may need its parameters for other inputs.
     chooses = any(node.op in CHOICES and node.streams and not node.is_real for node in trace.nodes)
-    live = [part for part in reading.parts if reading.wiring and reading.wiring.graph.is_live(part)]
     doubtful = not all(part.found.is_whole for part in live) or (chooses and not reading.is_whole)
     sublayers = [part for part in reading.parts if part.sort is not Sort.NORM]
     layers = {common_path([a.path, b.path]) for a, b in pairwise(sublayers) if a.attends and b.sort is Sort.FF} - {""}

@@ -166,10 +166,11 @@ def _with_empty_caches(base: Protocol, holder: inspect.Parameter) -> Iterator[Pr
 
 
 def _cache_classes(function: Any, holder: inspect.Parameter) -> list[type]:
-    """Those that the module's own file can name, or else those of the files beside it."""
+    """Those that the module's own file can name, or else those of the files beside it or of its base classes."""
     home = getattr(getattr(function, "forward", function), "__module__", "")
     beside = [name for name in list(sys.modules) if "." in home and name.rpartition(".")[0] == home.rpartition(".")[0]]
-    for files in ([home], beside):
+    inherited = [each.__module__ for each in type(function).__mro__]
+    for files in ([home], beside, inherited):
         visible = [value for file in files for value in getattr(sys.modules.get(file), "__dict__", {}).values()]
         classes = [each for each in visible if isinstance(each, type) and names.pattern("cache$")(each.__name__)]
         if classes:

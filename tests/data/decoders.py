@@ -111,8 +111,10 @@ class Layer(nn.Module):
         if self.config.wiring == "post":
             x = self.first(x + self.attention(x))
             return self.second(x + self.feed_forward(x))
-        attended = x + self.attention(self.first(x))
-        return attended + self.feed_forward(self.second(x if self.config.wiring == "parallel" else attended))
+        if self.config.wiring == "parallel":
+            return x + self.attention(self.first(x)) + self.feed_forward(self.second(x))
+        x = x + self.attention(self.first(x))
+        return x + self.feed_forward(self.second(x))
 
 
 class Decoder(nn.Module):

@@ -45,7 +45,7 @@ EDITS = [  # the clause, a piece of the source, and what takes its place
     ("modern.sizes-are-named-and-fixed", "frozen=True", "frozen=False"),
     ("modern.sizes-are-named-and-fixed", "kw_only=True", "kw_only=False"),
     ("modern.refuses-bad-arguments", "(labels[:, 1:] == IGNORED)", "(labels == IGNORED)"),
-    ("modern.greedy-is-the-argmax-loop", ".logits[:, -1]", ".logits[:, 0]"),
+    ("modern.greedy-is-the-argmax-loop", "cache).logits[:, -1]", "cache).logits[:, 0]"),
     ("modern.generation-reads-each-token-once", "self(new, key_padding_mask, cache)", "self(ids, key_padding_mask)"),
     ("modern.rows-end-on-their-own", "ended.all()", "ended.any()"),
     ("modern.rows-end-on-their-own", "new == eos_id", "new <= eos_id"),

@@ -15,6 +15,14 @@ from transformer_spec.tracing.borrow import borrow
 from transformer_spec.tracing.ops import Widen
 
 
+@pytest.fixture(autouse=True)
+def interruptible():
+    """A process that was started in the background ignores the signal."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 def process():
     is_traced = torch.overrides.has_torch_function((torch.ones(1),))
     flags = torch.get_default_dtype(), torch.is_grad_enabled(), torch.backends.mha.get_fastpath_enabled()

@@ -55,7 +55,7 @@ def _builders(borrowed: Borrowed) -> Iterator[Builder]:
 def _read(borrowed: Borrowed, build: Builder, padding: Tensor) -> list[Alone]:
     mask, length = build(padding), SIZES.length
     values = mask.double().unique()
-    if len(values) != 2 or mask.shape[-1] not in (1, length):
+    if len(values) != 2 or values[1] > 1 or mask.shape[-1] not in (1, length):
         return []
     is_added = mask.is_floating_point() and bool(values[0] < 0)
     keys, later, real = padding[:, None], future(length, length), ~padding[:, :, None]

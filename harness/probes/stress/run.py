@@ -8,6 +8,7 @@ from ...core.causes import Finding
 from ...tracing.borrow import Borrowed
 from ...wiring.reading import Reading
 from ..masks.read import Masks
+from ..sizes import ONE_POSITION
 from ..subject import layers_subject
 from .conditions import Condition, modes, odd_sizes
 from .layers import stress_layers
@@ -35,7 +36,8 @@ def stress(borrowed: Borrowed, reading: Reading, masks: Masks, any_length: bool,
 
     small = sum(each.numel() for each in borrowed.parameters) < SMALL
     reading, long, when_long = on_long_input(borrowed, reading, masks, any_length, small or causal)
-    conditions = [each for each in _conditions(borrowed, reading, any_length) if each.sizes.length <= long.sizes.length]
+    lengths = range(1 + any(each.cause is ONE_POSITION for each in so_far), long.sizes.length + 1)
+    conditions = [each for each in _conditions(borrowed, reading, any_length) if each.sizes.length in lengths]
 
     layers = stress_layers(borrowed, reading, masks, conditions)
     findings = [*layers.findings] or when_long  # the long call is also one of a single row, under no_grad

@@ -32,7 +32,7 @@ def looks_causal(borrowed: Borrowed, reading: Reading) -> bool:
 
 
 def stress_whole(borrowed: Borrowed, reading: Reading, conditions: list[Condition], causal: bool) -> Iterator[Finding]:
-    if formula_of(reading) and not reading.ends:
+    if reading.kind == "positional" or (formula_of(reading) and not reading.ends):
         return  # the formula covers all of it
     convention = reading.convention
     for condition in conditions:
