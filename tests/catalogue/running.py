@@ -8,9 +8,9 @@ import re
 import pytest
 
 from transformer_spec import impl
-from transformer_spec.core.clause import PARTS, clauses_in
+from transformer_spec.core.clause import clauses_in
 from transformer_spec.judging.clauses import clause_files
-from transformer_spec.spec.subjects import build
+from transformer_spec.spec.subjects import SUBJECTS, build
 from tutorial import test_edges
 
 FAILURES = AssertionError, pytest.fail.Exception
@@ -39,7 +39,7 @@ def clauses():
 def kinds_of(clause):
     """The kinds of `impl` subject that the clause runs on."""
     kinds = (*clause.kinds, "translator") if "model" in clause.kinds else clause.kinds
-    return [kind for kind in kinds if kind not in PARTS and not build(kind).lacks(clause)]
+    return [kind for kind in kinds if kind in SUBJECTS and not build(kind).lacks(clause)]
 
 
 def kind_for(entry, clause):
