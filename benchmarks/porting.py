@@ -3,16 +3,14 @@
 It needs transformers. Run one case to a process, since the peak of memory is the process's.
 """
 
-import resource
 import runpy
-import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 import transformers as hf
-from common.measure import Figure, peak_resident_bytes, report, seconds
+from common.measure import Figure, import_seconds, peak_resident_bytes, report, seconds
 from torch import nn
 
 from transformer_spec import transfer
@@ -33,12 +31,6 @@ def billion() -> tuple[nn.Module, nn.Module]:
     both = hf.LlamaForCausalLM(config), PORTS["Llama"](*sizes.values())
     torch.set_default_dtype(torch.float32)
     return both
-
-
-def import_seconds() -> float:
-    subprocess.run([sys.executable, "-c", "import torch"], check=True)
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
 
 
 def figures(case: str) -> Iterator[Figure]:
