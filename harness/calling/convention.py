@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.case import Case, Sizes
+from ..core.case import SITES, Case, Sizes
 from ..core.formula import merge_heads, split_heads
 from ..core.subject import draw_tokens
 from ..tracing.ops import invoke_users_code, leaves
@@ -78,8 +78,11 @@ class Convention:
 
     def without(self, stream: str) -> "Convention":
         """With the arguments of one stream left at their defaults."""
-        arguments = {name: source for name, source in self.arguments.items() if source != stream}
-        return replace(self, arguments=arguments, widths={s: n for s, n in self.widths.items() if s != stream})
+        masks = [name for name, each in self.channels.items() if stream in SITES[each.site]]
+        arguments = {name: each for name, each in self.arguments.items() if each != stream and name not in masks}
+        widths = {other: width for other, width in self.widths.items() if other != stream}
+        shapes = {other: shape for other, shape in self.shapes.items() if other != stream}
+        return replace(self, arguments=arguments, widths=widths, shapes=shapes)
 
     def at_length(self, stream: str, length: int) -> "Convention":
         """For a stream of a fixed shape, once it is known how many positions the module makes of it."""

@@ -178,7 +178,9 @@ class Search:
             isinstance(each, Tensor) and each.ndim > 3 and each.is_floating_point()
             for each in [*self.example.values()][:1]
         )
-        return shown or any(isinstance(each, nn.Conv2d) for each in self.module.modules())
+        first, others = next(iter(self.parameters), ""), [*self.parameters.values()][1:]
+        is_optional = re.search("ids|token", first) and all(each.default is not each.empty for each in others)
+        return shown or (not is_optional and any(isinstance(each, nn.Conv2d) for each in self.module.modules()))
 
     def _shaped(self, sizes: Sizes) -> Iterator[Convention]:
         """An image or a spectrogram, alone or as what a decoder of token ids attends to."""

@@ -73,7 +73,7 @@ def examine_usage(borrowed: Borrowed, convention: Convention, hints: Hints) -> t
     if has_cache(passes):
         _examine_cache(passes, log)
     for name, function in loops_of(passes, hints).items():
-        _examine_loop(passes, name, function, log)
+        _examine_loop(_from_a_prompt(passes), name, function, log)
     if loss := find_loss(passes):
         _examine_loss(loss, hints, log)
     borrowed.reset()
@@ -104,6 +104,15 @@ def passes_of(borrowed: Borrowed, convention: Convention, hints: Hints) -> Passe
         inner = replace(convention, function=hints.call.network)
         return Passes(borrowed, convention, inner, replace(direct, arguments={next(iter(parameters)): "x"}))
     return Passes(borrowed, convention, direct, singly=hints.call.singly)
+
+
+def _from_a_prompt(passes: Passes) -> Passes:
+    """A decoder that may be given a source of vectors generates without one."""
+    whole = passes.whole
+    sources = [name for name, stream in whole.streams.items() if stream == "memory"]
+    if not sources or "memory" in whole.tokens or any(map(whole.is_required, sources)):
+        return passes
+    return replace(passes, whole=whole.without("memory"), direct=passes.direct.without("memory"), left_source=True)
 
 
 def _examine_cache(passes: Passes, log: Log) -> None:

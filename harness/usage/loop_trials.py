@@ -113,6 +113,8 @@ def padded_prompts(generation: Generation) -> Trial:
         return replace(tokens(expected, expected, None, f"prompts are padded on the {side}"), passed=(*loop.masks,))
     if not (loop.masks or generation.has_source or loop.layout is Layout.LISTS):
         raise NotRun("it takes no mask, so it may not be meant for padded prompts")
+    if generation.passes.left_source:
+        raise NotRun("padding changes its tokens, but as the decoder of a source it may not be meant for prompts")
     is_seen = loop.masks and padded(shift, generation.vocabulary.start) != rows
     cause = causes.PADDING_SEEN if is_seen or generation.has_source else causes.PADDING_COUNTS
     evidence = f"a row gives {expected[1]} alone, and {rows[1]} with two tokens of padding."

@@ -35,6 +35,7 @@ class Passes:
     direct: Convention  # calls the module itself, without what `prepared` adds
     wrapper: Convention | None = None  # calls the module, where that gives only the loss of a part's full pass
     singly: bool = False  # it takes one token at a time, so its full pass is made of such calls
+    left_source: bool = False  # it also takes a source, which is left out
 
     @property
     def batch(self) -> int:

@@ -8,6 +8,7 @@ from ..calling.search import distinct_sizes
 from ..calling.tokens import lookup
 from ..core.case import Case, Sizes
 from ..core.causes import NOTHING_KNOWN, UNREADABLE, Cause, Finding
+from ..parts.attention.read import MISREAD
 from ..parts.cuts import cut, simplified
 from ..parts.feedforward.cut import FeedForwardCut
 from ..parts.feedforward.experts_cut import ExpertsCut
@@ -130,7 +131,10 @@ def _read_layers(borrowed: Borrowed, reading: Reading) -> Reading:
     reading = _with_ends(borrowed, reading)
     if convention.tokens and not reading.ends:
         return reading.unreadable("no layers were found between an embedding of each input and the output")
-    wiring = wiring_of(borrowed, reading.body(), reading.body_case(sizes))
+    try:
+        wiring = wiring_of(borrowed, reading.body(), reading.body_case(sizes))
+    except MISREAD:  # its behaviour can still be probed
+        return replace(reading, ends=None).unreadable("its layers could not be run apart from its ends")
     reshapes = scrambled(reading.whole, wiring.parts) if wiring.attentions else ()
     reading = replace(reading, wiring=wiring, others=tuple(reshapes))
     for stream, front in reading.fronts.items() if reading.ends else ():

@@ -73,6 +73,16 @@ class HandedItsTable(Attention):
         return self.mix(q, k, v)
 
 
+class FrozenTable(HandedItsTable):
+    def __init__(self):
+        super().__init__()
+        angles = torch.arange(64)[:, None] * 10_000 ** -(torch.arange(0, E, 2) / E)
+        self.table = nn.Parameter(torch.stack([angles.cos(), angles.sin()], -1), requires_grad=False)
+
+    def forward(self, x):
+        return super().forward(x, torch.view_as_complex(self.table)[: x.size(1)])
+
+
 @pytest.mark.parametrize(
     "make, phrase",
     [
@@ -83,6 +93,7 @@ class HandedItsTable(Attention):
         (Patches, "inputs of shape [batch, 3, 12, 12]"),
         (FlattenedPatches, "inputs of shape [batch, 3, 12, 12]"),
         (Listener, "inputs of shape [batch, 6, 38]"),
+        (FrozenTable, "rotary interleaved, base 10,000"),
         (HandedItsTable, "rotary interleaved, base 10,000"),
     ],
 )

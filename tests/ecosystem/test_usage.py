@@ -27,6 +27,13 @@ def padding_shows(model):
     return first_logits(model, IDS * mask, attention_mask=mask), first_logits(model, IDS[:, 2:])
 
 
+def cached_padding_shows(model):
+    mask = (torch.arange(6) >= 2).long().expand_as(IDS)
+    cache = model(IDS[:, :5], attention_mask=mask[:, :5], use_cache=True).cache
+    step = model(IDS[:, 5:], attention_mask=mask, cache=cache, use_cache=True)
+    return step.logits[:, 0], model(IDS, attention_mask=mask).logits[:, 5]
+
+
 def loop_differs(model):
     return first_logits(model, IDS), model(IDS).logits[:, -1]
 
@@ -45,6 +52,7 @@ SOUND = ["bloom", "falcon", "gpt2", "gpt_neox", "llama", "mistral", "mixtral", "
 FAULTY = {  # one model of each family, with the cause and a witness
     "bart": ("generation.padding-counts", padding_shows),
     "whisper": ("generation.padding-counts", padding_shows),
+    "git": ("generation.padding-seen", cached_padding_shows),
     "reformer": ("generation.padding-seen", padding_shows),
     "xlstm": ("generation.padding-seen", padding_shows),
     "roberta": ("cache.position-offset", loop_differs),

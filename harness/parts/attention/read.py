@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from ...core.case import SITES, blocked
 from ...core.causes import OTHER_DESIGN, UNEXPLAINED
@@ -180,12 +181,17 @@ def _without_role(cut: AttentionCut, found: Found) -> Found:
         return Found()
     for node in cut.core:
         for root in (root for each in node.parents if each.weighty for root in parameters_of(each)):
-            if id(root.parameter) not in held:
+            if id(root.parameter) not in held and not _is_table_of_sines(root.value):
                 moved = replay(cut.last.source, {root: root.value + torch.rand_like(root.value)})
                 if difference(moved, cut.last.source.value) > 1e-9:
                     return unknown("further parameters inside attention", [node])
                 return fault(CANCELLED, "", [node], "Observed: other values for it give the same output.")
     return Found()
+
+
+def _is_table_of_sines(value: Tensor) -> bool:
+    """A frozen one is not randomised, so it still holds cos(0)."""
+    return value.ndim > 1 and float(value.abs().max()) == 1
 
 
 def _is_plain(cut: AttentionCut, found: Found) -> bool:
