@@ -41,7 +41,7 @@ def _fold(total: Node, main: Node, side: Node) -> set[Node]:
     weight = Node(effective, total.index - 0.5, "adapted", (base.weight, up.weight, down.weight), weighty=True)
     total.op, total.function, total.kwargs = "linear", F.linear, {}
     total.args = total.parents = tuple(node for node in (base.source, weight, base.bias) if node)
-    base.source.children.append(total)
+    base.source.children += [total]
     return {*main_way, *up_way, *down_way}
 
 

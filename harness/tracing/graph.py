@@ -1,5 +1,6 @@
 """A traced pass is a graph of nodes. Any piece of it can be run again on other values."""
 
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +12,7 @@ from ..core.causes import Place
 from .ops import KEEPS_VALUES, in_float64, in_place, leaves, mapped
 
 
-@dataclass(eq=False, slots=True, repr=False)
+@dataclass(eq=False, slots=True, weakref_slot=True, repr=False)
 class Node:
     """One tensor, as it was when a call returned it."""
 
@@ -29,13 +30,21 @@ class Node:
     weighty: bool = False  # computed from parameters, and from no input
     tracked: bool = False  # by autograd
     within: str = ""  # the fused operation that it spells out
-    children: list["Node"] = field(default_factory=list)
+    readers: list["weakref.ref[Node]"] = field(default_factory=list)  # weak, so that a trace is freed once dropped
 
     def __repr__(self) -> str:
         return f"{self.index}:{self.op}{list(self.value.shape)}"
 
     def argument(self, position: int, name: str, default: Any = None) -> Any:
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
+
+    @property
+    def children(self) -> list["Node"]:
+        return [child for reader in self.readers if (child := reader())]
+
+    @children.setter
+    def children(self, nodes: list["Node"]) -> None:
+        self.readers = [*map(weakref.ref, nodes)]
 
     @property
     def size(self) -> int:

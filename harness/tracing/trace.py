@@ -1,5 +1,6 @@
 """Record one forward pass as a graph of torch calls. Hooks would not do: code that calls `.forward` bypasses them."""
 
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -133,7 +134,7 @@ class Recorder(TorchFunctionMode):
     def _add(self, tensor: Tensor, node: Node) -> Node:
         node.index, node.tracked, node.within = len(self.nodes), tensor.requires_grad, self._within
         for parent in node.parents:
-            parent.children.append(node)
+            parent.readers.append(weakref.ref(node))
         self.nodes.append(node)
         self._known[id(tensor)] = tensor, _version(tensor), node
         return node
