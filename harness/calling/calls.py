@@ -14,7 +14,7 @@ from ..tracing.borrow import Borrowed, calm
 from ..tracing.graph import ancestors
 from ..tracing.ops import REFUSALS, Widen
 from ..tracing.trace import Trace, traced
-from .convention import BATCH_FIRST, SEQUENCE_FIRST, UNBATCHED, Convention, Filler
+from .convention import BATCH_FIRST, SEQUENCE_FIRST, UNBATCHED, Convention
 from .hints import Hints, stated_pad_ids
 from .search import SIDE_INPUT, Search
 from .tokens import compared_ids, lookup
@@ -67,8 +67,7 @@ def find_calls(borrowed: Borrowed, hints: Hints) -> Iterator[list[Convention]]:
 
 
 def makes_up_ids(convention: Convention) -> bool:
-    fillers = [each for each in convention.arguments.values() if isinstance(each, Filler)]
-    return bool(convention.tokens) and any(isinstance(each.make(convention.case()), Tensor) for each in fillers)
+    return bool(convention.tokens) and convention.makes_up_tensors
 
 
 def _with_own_length(borrowed: Borrowed, convention: Convention) -> Convention:

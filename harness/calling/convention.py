@@ -63,6 +63,11 @@ class Convention:
     def is_size_bound(self) -> bool:
         return any(isinstance(each, Filler) and each.size_bound for each in self.arguments.values())
 
+    @property
+    def makes_up_tensors(self) -> bool:
+        fillers = [each for each in self.arguments.values() if isinstance(each, Filler)]
+        return any(isinstance(each.make(self.case()), Tensor) for each in fillers)
+
     def is_required(self, name: str) -> bool:
         return self.parameters[name].default is inspect.Parameter.empty
 

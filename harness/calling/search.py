@@ -33,15 +33,17 @@ PATTERNS = [
 ]
 FEW_IDS = 4  # until a trace shows the size of the embedding
 BUDGET = 400_000  # torch calls, each try counting as a hundred more
+ENTRIES = 1000  # in a try that fails, count as one more call
 
 
 class Progress(Widen):
     """Counts torch calls: the further a call gets before it fails, the closer it is to the right one."""
 
-    calls = 0
+    calls = entries = 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.calls += 1
+        self.entries += args[0].numel() if args and type(args[0]) is Tensor else 0
         return super().__torch_function__(func, types, args, kwargs)
 
 
@@ -83,6 +85,7 @@ class Search:
             name for name, p in self.parameters.items() if p.kind is p.POSITIONAL_ONLY and p.default is None
         ]
         self.fixed = {name: Filler.of(value) for name, value in self.example.items() if not list(leaves(value))}
+        self.has_words = any(isinstance(each, nn.Embedding) for each in self.module.modules())
         self.widths = likely_widths(self.module)
         self.shown = [x for x in self.example.values() if isinstance(x, Tensor) and x.ndim in (2, 3)]
         self.widths = list(dict.fromkeys([x.shape[-1] for x in self.shown[:3] if x.is_floating_point()] + self.widths))
@@ -282,7 +285,9 @@ class Search:
                 self.run(replace(convention, function=counted))
         except REFUSALS as error:
             self.errors[convention] = type(error)
-            self.furthest = max(self.furthest, (progress.calls, error, convention), key=lambda each: each[0])
+            self.spent += progress.entries // ENTRIES
+            likelihood = 2 * progress.calls + (bool(convention.tokens) == self.has_words)
+            self.furthest = max(self.furthest, (likelihood, error, convention), key=lambda each: each[0])
             return progress.calls
         finally:
             self.spent += progress.calls + 100

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterator
 
-from torch import nn
+from torch import Tensor, nn
 
 from .hints import stated, submodules
 
@@ -44,16 +44,16 @@ def _stated_sides(module: nn.Module) -> list[int]:
 def _table_lengths(module: nn.Module) -> list[int]:
     """Of the tensors that may be a table of positions."""
     tables = [
-        tensor.squeeze()
+        [size for size in tensor.shape if size > 1]
         for each in submodules(module)
         for name, tensor in (
             *each.named_parameters(recurse=False),
             *each.named_buffers(recurse=False),
             *vars(each).items(),
         )
-        if hasattr(tensor, "squeeze") and (name != "weight" or isinstance(each, nn.Embedding))
+        if isinstance(tensor, Tensor) and (name != "weight" or isinstance(each, nn.Embedding))
     ]
-    return [len(table) for table in tables if table.ndim == 2]
+    return [sizes[0] for sizes in tables if len(sizes) == 2]
 
 
 def _grids(module: nn.Module) -> list[int]:

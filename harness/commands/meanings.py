@@ -14,9 +14,9 @@ SPELLINGS = {  # in lower case, without underscores. The first that matches
     "key heads": f"{COUNT}(kv|keyvalue|key|local)(heads?|groups)|kvnheads|{COUNT}querygroups|heads?kv",
     "heads": f"{COUNT}(q|query)heads?|heads?(number|cnt)|multihead",
     "head width": "d(queries|keys|values)|(d|dim|size)perhead|"
-    f"(attn|attention)head{SIZE}|(qk|k|v|kv)(dim|size)|dhead{SIZE}?",
+    f"(attn|attention)head{SIZE}|(qk|k|v|kv)(dim|size)|dhead{SIZE}?|querypreattnscalar",
     "width": f"{HIDDEN}state{SIZE}|(d|dim)emb(ed)?(dim)?|(trans|transformer|state){SIZE}|(n|num)(units|dim)",
-    "inner": f"(d|dim)?(innerhid|ffn?hidden|ffn?inner|ffwd|fwd|pwff)({SIZE})?|(moe|shared){INNER}{SIZE}",
+    "inner": f"(d|dim)?(inter|innerhid|ffn?hidden|ffn?inner|ffwd|fwd|pwff)({SIZE})?|(moe|shared){INNER}{SIZE}",
     "layers": f"{COUNT}(encoders|decoders|stacks?)|(layers?|blocks?)(num|number)|nlayer|nlay",
     "length": "max(imum)?(seq)?(positions?|poslen)|(n|num)steps|context(window)?|ctx(size)?|maxtime",
     "vocabulary": f"(padded)?voc(ab|abulary){SIZE}?|(n|num)(letters|chars|symbols)|(token|word|dict|dictionary){SIZE}",

@@ -53,7 +53,7 @@ def own_mistake(
         return
     error, node = failed
     guessed = any(parameter.kind is parameter.POSITIONAL_ONLY for parameter in convention.parameters.values())
-    is_own = _is_misspelt(error, guessed) or (node is not None and len(convention.widths) < 3 and _is_misshapen(node))
+    is_own = _is_misspelt(error, guessed) or (node is not None and _is_refused(node, convention))
     if is_own and place_of(error).file and _raises_untraced(call, case, error):
         shapes = " and ".join(str(list(x.shape)) for x in case.inputs.values())
         yield RAISES.seen(describe(error), f"Observed on {shapes}.", [place_of(error)])
@@ -103,6 +103,12 @@ def _lacks_for_good(error: AttributeError) -> bool:
         passed = [each for frame in frames for each in leaves([frame.f_locals["args"], frame.f_locals["kwargs"]])]
         return all(each is not error.obj for each in passed)
     return isinstance(error.obj, ModuleType)
+
+
+def _is_refused(node: Node, convention: Convention) -> bool:
+    """Old code makes masks of bytes, which torch no longer takes and the harness never passes."""
+    has_bytes = node.op == "masked_fill" and any(each.value.dtype == torch.uint8 for each in node.parents)
+    return has_bytes or (len(convention.widths) < 3 and _is_misshapen(node))
 
 
 def _is_misshapen(node: Node) -> bool:

@@ -44,7 +44,10 @@ def _with_other_ending(case: Case) -> Case:
 def sees_the_future(borrowed: Borrowed, call: Call, case: Case, fresh: bool = True) -> bool:
     start = _ending(case)
     one, other = (steadily(borrowed, call, each, fresh) for each in (case, _with_other_ending(case)))
-    return start > 0 and difference(other[:, :start].nan_to_num(), one[:, :start].nan_to_num()) > 100 * EXACT
+    if start == 0 or difference(other[:, :start].nan_to_num(), one[:, :start].nan_to_num()) <= 100 * EXACT:
+        return False
+    # A call in training may change the module, as when a router's bias is nudged. Then no two calls agree.
+    return fresh or difference(steadily(borrowed, call, case, fresh).nan_to_num(), one.nan_to_num()) <= 100 * EXACT
 
 
 def first_leak(borrowed: Borrowed, call: Call, case: Case) -> list[Place]:

@@ -1,11 +1,12 @@
 """Parameters that are hidden, shared, never used, or built anew on every call."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import accumulate, pairwise
 
 from torch import Tensor, nn
 
 from ..calling.hints import submodules
+from ..calling.search import SIDE_INPUT, signature_of
 from ..core.causes import Cause, Finding, Place
 from ..core.weights import members, unregistered
 from ..parts.feedforward.experts_cut import CHOICES
@@ -133,7 +134,7 @@ def unused(borrowed: Borrowed, reading: Reading) -> Iterator[Finding]:
         part = parts[path]  # the largest that is idle throughout
         if type(part) in layer_types and not path.rpartition(".")[2].isdigit() and id(idle[name]) not in touched:
             return True
-        if doubtful or not reading.parts:
+        if doubtful or not reading.parts or (id(idle[name]) not in touched and _awaits_an_argument(parts, path)):
             return True
         if not reading.ends or layers & set(_up(name)):
             return False
@@ -148,6 +149,15 @@ def unused(borrowed: Borrowed, reading: Reading) -> Iterator[Finding]:
         if names:
             evidence = "Observed: no path leads from there to the output."
             yield cause.seen(_listed(names), evidence, dict.fromkeys(Place(_owner(name)) for name in names))
+
+
+def _awaits_an_argument(parts: Mapping[str, object], path: str) -> bool:
+    """Whether its owner's `forward` names it, and takes an optional input such as a condition."""
+    owner, _, name = path.rpartition(".")
+    forward = getattr(parts.get(owner), "forward", None)
+    if not (forward and name in getattr(getattr(forward, "__code__", None), "co_names", ())):
+        return False
+    return any(each.default is None and not SIDE_INPUT.search(own) for own, each in signature_of(forward).items())
 
 
 def _up(name: str) -> list[str]:

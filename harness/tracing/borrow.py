@@ -17,6 +17,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..core.oracle import reference_path
 from ..core.weights import members, randomise
@@ -85,7 +86,8 @@ class Borrowed:
         new |= {id(each): stand_in(each, new[id(each)]) for each in self.dtypes if isinstance(each, nn.Parameter)}
         for each in self.frozen:
             new[id(each)].requires_grad_(False)
-        with exchanging(self.module, new), _default_dtype(USERS_DEFAULT.get()), OnCpu():
+        kernels = sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH])  # they accept different calls
+        with exchanging(self.module, new), _default_dtype(USERS_DEFAULT.get()), kernels, OnCpu():
             yield list(new.values())
 
 

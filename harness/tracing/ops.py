@@ -1,5 +1,6 @@
 """What the interception of torch functions needs: their names, their tensors, and the line that called them."""
 
+import contextlib
 import functools
 import os
 import sys
@@ -153,10 +154,20 @@ def in_float64(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         kept = 1 if in_place(func) or func.__name__ in ("__get__", "__set__") else 0
         rest, kwargs = mapped((args[kept:], kwargs), Tensor, lambda x: x.to(_wider(x.dtype)))
         args = (*args[:kept], *mapped(rest, torch.dtype, _wider))
-    if name == "scaled_dot_product_attention" and not torch.backends.cuda.math_sdp_enabled():
-        with sdpa_kernel(SDPBackend.MATH):  # the kernel that the module asked for may refuse float64
-            return func(*args, **kwargs)
+    if name == "scaled_dot_product_attention":
+        names = "query", "key", "value", "attn_mask", "dropout_p", "is_causal"
+        return _attention(func, dict(zip(names, args, strict=False)) | kwargs)
     return func(*args, **kwargs)
+
+
+def _attention(func: Any, given: dict[str, Any]) -> Any:
+    """The kernel that the module asked for may refuse float64. The fused ones take a mask beside `is_causal`."""
+    if given.get("is_causal") and type(mask := given.get("attn_mask")) is Tensor and given["query"].ndim == 4:
+        later = torch.ones(given["query"].shape[-2], given["key"].shape[-2], dtype=torch.bool).triu(1)
+        both = torch.where(later, -torch.inf, mask) if mask.is_floating_point() else mask & ~later
+        given |= {"attn_mask": both, "is_causal": False}
+    with contextlib.nullcontext() if torch.backends.cuda.math_sdp_enabled() else sdpa_kernel(SDPBackend.MATH):
+        return func(**given)
 
 
 def _with_own_eps(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -38,6 +38,19 @@ def has_cache(passes: Passes) -> bool:
     return next(_bases(passes), None) is not None
 
 
+def at_a_batch_that_works(passes: Passes) -> Passes:
+    """Many caches are written for one row."""
+
+    def works(each: Passes) -> bool:
+        try:
+            return not find_cache(each).doubt
+        except REFUSALS:
+            return False
+
+    one_row = replace(passes, whole=replace(passes.whole, sizes=replace(passes.whole.sizes, batch=1)))
+    return one_row if passes.batch > 1 and works(one_row) else passes
+
+
 def find_cache(passes: Passes) -> Found:
     """The first protocol that reproduces the full pass or, failing that, the one that tells the module most."""
     if passes.singly:
@@ -235,6 +248,9 @@ def _doubt(passes: Passes, protocol: Protocol, run: Fed) -> str:
             return f"`{name}` may have to follow the position"
     if protocol.is_guess and not run.holds:
         return "it may take another class of cache"
+    others = [name for name in _holders(_free(convention)) if name != protocol.holder]
+    if others and not run.holds and all(len(each.keys) == len(each.queries) for each in run.heard):
+        return f"`{protocol.holder}` is not read, and `{others[0]}` may be the cache"
     if passes.unread_masks and not convention.tokens:
         return f"`{passes.unread_masks[0]}` was not understood"
     counters = [name for name, value in getattr(run.cache, "__dict__", {}).items() if type(value) is int and value == 0]

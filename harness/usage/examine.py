@@ -18,7 +18,7 @@ from ..tracing.borrow import Borrowed
 from ..tracing.ops import REFUSALS, describe
 from . import cache_trials, loop_trials, names, sampling
 from .beams import beams
-from .cache_search import find_cache, has_cache
+from .cache_search import at_a_batch_that_works, find_cache, has_cache
 from .generation import COUNT, Generation, tokens
 from .greedy import greedy, greedy_without_cache
 from .loop import Layout, Option
@@ -41,7 +41,7 @@ class Log:
     offers: set[Need] = field(default_factory=set)
     trials: list[tuple[Rule, Trial]] = field(default_factory=list)
     untried: dict[Rule, str] = field(default_factory=dict)
-    defaults: list[str] = field(default_factory=list)  # arguments of loops that were left alone
+    defaults: list[str] = field(default_factory=list)  # what was left alone, such as arguments of loops
     lacking: dict[Rule, str] = field(default_factory=dict)
     samples: dict[str, Callable[[], Tensor]] = field(default_factory=dict)
 
@@ -117,7 +117,12 @@ def _from_a_prompt(passes: Passes) -> Passes:
 
 def _examine_cache(passes: Passes, log: Log) -> None:
     log.offers.add(Need.CACHE)
-    if found := log.attempt(Rule.TOKEN_BY_TOKEN, find_cache, passes):
+    found = Log().attempt(Rule.TOKEN_BY_TOKEN, find_cache, passes)
+    if not found or found.doubt:
+        batch, passes = passes.batch, at_a_batch_that_works(passes)
+        log.defaults += ["the cache on a batch (it could be called on one row only)"] * (passes.batch < batch)
+        found = log.attempt(Rule.TOKEN_BY_TOKEN, find_cache, passes)
+    if found:
         for rule, trial in cache_trials.TRIALS.items():
             if passes.singly and rule not in (Rule.TOKEN_BY_TOKEN, Rule.SECOND_PROMPT):
                 log.lacking[rule] = "it has no full pass to compare with"

@@ -107,7 +107,7 @@ def read(borrowed: Borrowed, convention: Convention, hints: Hints) -> Reading:
     encoding = encodings.alone(
         borrowed, convention, whole, fronts.get("x"), "the input" * (hints.kind == "positional") or None
     )
-    if encoding and encoding.adds_positions:
+    if encoding and encoding.adds_positions and not (_has_guessed_input(convention) and encoding.findings):
         return replace(reading, encodings={"x": encoding})
     plain = (
         not convention.tokens
@@ -117,6 +117,10 @@ def read(borrowed: Borrowed, convention: Convention, hints: Hints) -> Reading:
     if plain and (wiring := wiring_of(borrowed, convention, convention.case())).kind:
         return replace(reading, wiring=wiring)
     return reading.unreadable(NOTHING_KNOWN)
+
+
+def _has_guessed_input(convention: Convention) -> bool:
+    return "x" in convention.streams.values() and convention.makes_up_tensors
 
 
 def wiring_of(borrowed: Borrowed, call: Call, case: Case, fresh: bool = True) -> Wiring:

@@ -38,6 +38,7 @@ class Listener(Halves):
     def __init__(self):
         super().__init__()
         self.source, self.places = nn.Conv1d(6, D, 3, 2, 1), nn.Parameter(torch.randn(19, D))
+        self.register_buffer("sparse", torch.eye(3).bool().to_sparse())
 
     def forward(self, sound, tokens):
         return self.project(self.decode(self.encoder(self.source(sound).mT + self.places), tokens))

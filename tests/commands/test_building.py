@@ -232,6 +232,11 @@ def test_a_script_that_was_a_notebook_may_keep_its_shell_lines(built_as):
     assert built_as("!pip install absent\n" + module("Net", "d_model=512")) == "Net(d_model=96)"
 
 
+def test_a_compiled_function_is_loaded_as_it_is_written(built_as, checked):
+    built_as("@torch.compile(dynamic=True)\ndef half(x): return x / 2\n" + module("Net", "n=1", "self.half_ = half"))
+    assert not hasattr(checked[0][0].half_, "__wrapped__")
+
+
 def test_settings_may_come_in_groups(built_as):
     source = module("Net", "config", "config.body['num_layers'], config.patches.size, config.patches.get('grid')")
     assert (

@@ -6,6 +6,7 @@ import transformers as hf
 from ecosystem import census
 from usage.catalogue import examined
 
+from transformer_spec import check
 from transformer_spec.calling.channel import ATTEND, Channel
 from transformer_spec.calling.convention import Convention
 from transformer_spec.calling.search import signature_of
@@ -48,16 +49,22 @@ def step_differs(model):
     return model(IDS[:, 3:4], state=state, use_cache=True).logits[:, 0], model(IDS).logits[:, 3]
 
 
+def beams_differ(model):
+    options = {"max_new_tokens": 6, "num_beams": 3, "output_scores": True, "return_dict_in_generate": True}
+    runs = (model.generate(IDS, use_cache=each, eos_token_id=None, **options) for each in (True, False))
+    return [run.sequences_scores for run in runs]
+
+
 SOUND = ["bloom", "falcon", "gpt2", "gpt_neox", "llama", "mistral", "mixtral", "opt", "qwen3"]
 FAULTY = {  # one model of each family, with the cause and a witness
-    "bart": ("generation.padding-counts", padding_shows),
-    "whisper": ("generation.padding-counts", padding_shows),
     "git": ("generation.padding-seen", cached_padding_shows),
     "reformer": ("generation.padding-seen", padding_shows),
     "xlstm": ("generation.padding-seen", padding_shows),
     "roberta": ("cache.position-offset", loop_differs),
     "mamba": ("cache.differs", chunk_differs),
     "jamba": ("cache.differs", chunk_differs),
+    "minimax": ("generation.beam-search", beams_differ),
+    "recurrent_gemma": ("generation.beam-search", beams_differ),
     "rwkv": ("cache.differs", step_differs),
 }
 
@@ -82,10 +89,19 @@ def test_a_sound_model_has_every_rule_tried_and_raises_no_alarm(name):
 @pytest.mark.parametrize("name", FAULTY)
 def test_an_alarm_is_true(name):
     (cause, witness), model = FAULTY[name], census.build(name)
-    assert cause in [finding.id for finding in examined_model(model)[1].findings]
+    assert cause in [finding.id for finding in check(model).findings]
     randomise(model.parameters(), 1)
     with torch.no_grad():
         assert difference(*witness(model)) > 1e-2
+
+
+@pytest.mark.parametrize("name", ["bart", "whisper"])
+def test_the_decoder_of_a_source_is_not_passed_on_padded_prompts(name):
+    model = census.build(name)
+    assert any(phrase.startswith("not exercised: generation from padded") for phrase in check(model).reading)
+    randomise(model.parameters(), 1)
+    with torch.no_grad():
+        assert difference(*padding_shows(model)) > 1e-2
 
 
 def test_a_sliding_cache_is_tried_past_its_window():

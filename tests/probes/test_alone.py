@@ -85,3 +85,10 @@ def test_a_sound_part_is_accepted(part, kind):
 )
 def test_a_faulty_part_gets_its_cause(part, cause):
     assert faults_in(report := check(part)) == {cause}, report
+
+
+def test_a_rotary_function_may_take_its_angles_first():
+    def apply(pos, t):
+        return turn(t, pos.cos(), pos.sin())
+
+    assert check(apply).verdict == "variant"

@@ -142,3 +142,37 @@ def test_a_pass_states_its_longest_input_and_what_lies_beyond():
 def test_relu6_is_not_relu():
     report = check(Layer(activation=nn.ReLU6()))
     assert report.verdict == "variant" and "ReLU clamped at 6" in report.reading
+
+
+class NudgesItself(Model):
+    """As a router's bias is nudged in each step of training."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("nudge", torch.zeros(1))
+
+    def forward(self, ids):
+        logits = super().forward(ids) + self.nudge
+        self.nudge += 0.01 * self.training
+        return logits
+
+
+class CausalBesideItsMask(Attention):
+    def forward(self, x, attention_mask=None):
+        q, k, v = (self.heads(project(x)) for project in (self.q, self.k, self.v))
+        mask = None if attention_mask is None else attention_mask[:, None, None].bool()
+        return self.o(F.scaled_dot_product_attention(q, k, v, mask, is_causal=True).transpose(1, 2).flatten(2))
+
+
+class MayBeConditioned(Layer):
+    def __init__(self):
+        super().__init__()
+        self.shift = nn.Linear(3, D)
+
+    def forward(self, x, condition=None):
+        return super().forward(x if condition is None else x + self.shift(condition.view(-1, 1, 3)))
+
+
+@pytest.mark.parametrize("make", [NudgesItself, CausalBesideItsMask, MayBeConditioned])
+def test_a_sound_oddity_is_accepted(make):
+    check(make()).assert_conforms()

@@ -42,6 +42,11 @@ class PartWithoutForward(Layer):
         return torch.nn.Module()(super().forward(x))
 
 
+class MaskOfBytes(Attention):
+    def blocked(self, gap):
+        return (gap < 0).byte()
+
+
 class NeedsSetUp(Layer):
     def build_table(self, size):
         self.table = torch.zeros(size)
@@ -65,6 +70,7 @@ class RefusesOneWord(Layer):
         (BrokenMaskBranch, "AttributeError", "mask_fill"),
         (MisspeltLayer, "AttributeError", "atention"),
         (PartWithoutForward, "NotImplementedError", "nn.Module()"),
+        (MaskOfBytes, "boolean masks", "masked_fill"),
     ],
 )
 def test_an_own_mistake_deviates_at_its_line(make, error, code):

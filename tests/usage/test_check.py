@@ -127,3 +127,14 @@ class StepwiseUnscaled(Stepwise):
 def test_code_that_takes_one_token_is_held_to_the_formula():
     check(Stepwise()).assert_conforms()
     assert [each.id for each in check(StepwiseUnscaled()).findings if each.severity == "fault"] == ["attention.scale"]
+
+
+def test_a_cache_for_one_row_is_tried_on_one_and_an_idle_argument_is_not_blamed():
+    class OneRow(Tuples):
+        def forward(self, ids, past_kv=None, use_cache=False, kv_lens=None):
+            assert past_kv is None or len(ids) == 1
+            return super().forward(ids, None, past_kv, use_cache)
+
+    report = check(OneRow())
+    assert report and "cache: past_kv, use_cache" in report.reading, report
+    assert "not exercised: the cache on a batch (it could be called on one row only)" in report.reading

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
+from torch import nn
+
 from ..loading.program import Missing, Program
 from ..loading.project import Project
 from ..loading.signs import PART, assigned, builds, callee, definitions, looks_like_a_module, looks_like_a_part, unmoved
@@ -43,7 +45,11 @@ class Candidate:
         `code` is its own, with that of the parts that it was given.
         """
         named_as_a_part = self.form is not Form.FUNCTION and PART.search(self.name)
-        return not (code.attends or named_as_a_part or isinstance(self.value, Missing))
+        return self._is_only_a_base() or not (code.attends or named_as_a_part or isinstance(self.value, Missing))
+
+    def _is_only_a_base(self) -> bool:
+        is_class = is_module_class(self.value)
+        return is_class and self.value.forward is nn.Module.forward and bool(self.value.__subclasses__())
 
 
 def candidates(project: Project, program: Program, source: str) -> list[Candidate]:

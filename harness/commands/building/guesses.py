@@ -17,7 +17,7 @@ BY_NAME: dict[str, list[Any]] = {
     "act(iv|_|$)|nonlin": ["relu", nn.ReLU(), nn.ReLU, "gelu"],
     "dtype": [torch.float32],
     "std$|init": [0.02, None],
-    "mult|factor|ratio|percent|pct|fraction": [1, 2, None],
+    "mult|scaling|factor|ratio|percent|pct|fraction": [1, 2, None],
 }
 ANYTHING = WIDTH, 4, 0.1, None, False
 

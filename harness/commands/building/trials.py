@@ -54,8 +54,7 @@ def _made(plan: Plan) -> Made | Unbuilt:
     except KeyboardInterrupt:
         raise
     except BaseException as error:
-        mistakes = [] if plan.filling.guessed else own_mistake(error, _may_be_set(plan))
-        return Unbuilt(explained(error), mistakes)
+        return Unbuilt(explained(error), own_mistake(error, _may_be_set(plan)))
 
 
 def _may_be_set(plan: Plan) -> set[str]:
@@ -78,7 +77,7 @@ def judge(project: Project, name: str, built: Iterable[Made | Unbuilt], hints: D
         agreeing = [each for each in doubtful if not _misfits(each.report) and _causes(each) == _causes(trial)]
         if len(agreeing) > 1 and (not _causes(trial) or _every_guess_varies(agreeing)):
             return agreeing[0]
-    return _without_guesses(name, doubtful[0])
+    return _without_guesses(name, min(doubtful, key=lambda each: not _raises_unguessed(each)))
 
 
 def checked(project: Project, name: str, module: object, hints: Data) -> Data:
@@ -114,6 +113,10 @@ def _trial(project: Project, name: str, made: Made, hints: Data) -> Trial:
 
 def _misfits(report: Data) -> bool:
     return any(finding["id"] in MISFITS for finding in report["findings"])
+
+
+def _raises_unguessed(trial: Trial) -> bool:
+    return bool(trial.made and not trial.made.plan.filling.guessed and faults(trial.report))
 
 
 def _causes(trial: Trial) -> list[tuple[str, str]]:

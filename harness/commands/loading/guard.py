@@ -13,6 +13,7 @@ import threading
 from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
+from unittest import mock
 
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
@@ -38,7 +39,7 @@ def guarded(seconds: float = 0) -> Iterator[None]:
     _listen()
     token = GUARDED.set(True)
     try:
-        with _small(), _brief(seconds), silenced():
+        with _small(), _brief(seconds), silenced(), mock.patch("torch.compile", _uncompiled):
             yield
     finally:
         GUARDED.reset(token)
@@ -49,6 +50,11 @@ def silenced() -> Iterator[None]:
     """What is built many times over would also print many times."""
     with open(os.devnull, "w", encoding="utf-8") as nowhere, contextlib.redirect_stdout(nowhere):
         yield
+
+
+def _uncompiled(model: Any = None, **_: Any) -> Any:
+    """The compiler would make its cache folder, and checks run eagerly."""
+    return _uncompiled if model is None else model
 
 
 @functools.cache

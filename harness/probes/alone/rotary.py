@@ -71,7 +71,7 @@ def _attempts(borrowed: Borrowed) -> Iterator[Attempt]:
                 "cis|freq|complex|angle|rope|emb$": [torch.polar(torch.ones_like(table), table), table],
                 "start|offset": [0],
                 "len|end$|^n$|max": [LENGTH],
-                "pos": [torch.arange(LENGTH), torch.arange(LENGTH)[None]],
+                "pos": [torch.arange(LENGTH), torch.arange(LENGTH)[None], table],
                 "dim|^d(_|$)|size": [width],
                 "base|theta": [10_000.0],
                 "device": ["cpu"],

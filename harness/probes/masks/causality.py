@@ -97,7 +97,8 @@ def _is_for_masked_words(borrowed: Borrowed, reading: Reading, masks: Masks) -> 
 
 
 def _holds_a_triangle(borrowed: Borrowed, reading: Reading) -> bool:
-    held = [x.squeeze() for each in submodules(borrowed.module) for x in leaves(list(vars(each).values()))]
+    tensors = leaves([[*vars(each).values()] for each in submodules(borrowed.module)])
+    held = [x.squeeze() for x in tensors if x.layout == torch.strided]
     marks = [x != x[0, -1] for x in held if x.ndim == 2 and len(x) == x.shape[1] > 0]
     triangular = any(torch.equal(mark, torch.ones_like(mark).tril()) for mark in marks)
     return triangular or any(node.op in ("tril", "triu") for node in reading.whole.nodes)
