@@ -119,7 +119,7 @@ def bench(session):
     if unknown := set(session.posargs) - set(scripts):
         session.error(f"no benchmark is called {sorted(unknown)}; choose from {list(scripts)}")
     for name in session.posargs or scripts:
-        python(session, scripts[name], needs="transformers" if name == "porting" else None, env={})
+        python(session, scripts[name], needs="transformers" if name in ("models", "porting") else None, env={})
 
 
 @nox.session

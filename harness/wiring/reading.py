@@ -187,6 +187,8 @@ def _with_front(borrowed: Borrowed, reading: Reading, stream: str, front: Front)
         return reading.unreadable(why) if due else reading
     due_in = (STREAMS[stream] if len(reading.fronts) > 1 else "the embeddings") if due else None
     encoding = encodings.in_front(borrowed, reading.convention, reading.whole, stream, front, due_in)
+    if not due and encoding.positions.adds_one_vector:  # a segment's embedding, where attention knows the places
+        return reading
     return replace(reading, encodings=reading.encodings | {stream: encoding})
 
 

@@ -4,7 +4,7 @@ from collections import OrderedDict
 
 import pytest
 import torch
-from plain import Attention, D, E, Halves, Layer, Model
+from plain import VOCAB, Attention, D, E, Halves, Layer, Model
 from torch import nn
 
 from tools.pairs import faults_in
@@ -75,13 +75,23 @@ class HandedItsTable(Attention):
 
 
 class FrozenTable(HandedItsTable):
-    def __init__(self):
+    def __init__(self, causal=False):
         super().__init__()
+        self.causal = causal
         angles = torch.arange(64)[:, None] * 10_000 ** -(torch.arange(0, E, 2) / E)
         self.table = nn.Parameter(torch.stack([angles.cos(), angles.sin()], -1), requires_grad=False)
 
     def forward(self, x):
         return super().forward(x, torch.view_as_complex(self.table)[: x.size(1)])
+
+
+class RotaryWithSegments(Model):
+    def __init__(self):
+        super().__init__(lambda: Layer(FrozenTable(causal=True)))
+        self.words, self.segments = nn.Embedding(VOCAB, D), nn.Embedding(2, D)
+
+    def body(self, ids):
+        return self.norm(self.layers(self.words(ids) + self.segments(torch.zeros_like(ids))))
 
 
 @pytest.mark.parametrize(
@@ -95,6 +105,7 @@ class FrozenTable(HandedItsTable):
         (FlattenedPatches, "inputs of shape [batch, 3, 12, 12]"),
         (Listener, "inputs of shape [batch, 6, 38]"),
         (FrozenTable, "rotary interleaved, base 10,000"),
+        (RotaryWithSegments, "2 layers"),
         (HandedItsTable, "rotary interleaved, base 10,000"),
     ],
 )

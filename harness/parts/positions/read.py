@@ -19,6 +19,7 @@ from .tables import table_error, table_fits
 
 ON_ZEROS = "Observed on words of zeros."
 NO_ENCODING = Deviation(UNREADABLE, NOTHING_KNOWN)
+ONE_VECTOR = Deviation(UNREADABLE, "it adds the same vector at every position")
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,10 @@ class Positions:
             else replace(each.cause.seen(each.detail, each.evidence, [self.place], "positions"), picture=picture)
             for each in self.deviations
         ]
+
+    @property
+    def adds_one_vector(self) -> bool:
+        return self.deviations == (ONE_VECTOR,)
 
     def having(self, *deviations: Deviation) -> "Positions":
         return replace(self, deviations=self.deviations + deviations)
@@ -106,7 +111,7 @@ def _with_table(positions: Positions, silent: Trace, due_in: str | None, on_a_gr
     if not (by_row or by_place or (flat and fit)):
         evidence = "Observed: on words of zeros, every position comes out the same."
         is_encoding = due_in or table_error(Sinusoid(), table[:1]) < COARSE
-        return positions.having(Deviation(causes.CONSTANT, evidence=evidence) if is_encoding else NO_ENCODING)
+        return positions.having(Deviation(causes.CONSTANT, evidence=evidence) if is_encoding else ONE_VECTOR)
     positions = replace(positions, fit=fit, learned=learned)
     if learned and positions.returns_table and not due_in:
         positions = positions.having(
