@@ -9,12 +9,9 @@ from ecosystem import census
 from transformer_spec import check
 
 PAGE = (Path(__file__).parents[2] / "docs" / "models.md").read_text(encoding="utf-8")
-ROWS = re.findall(r"^\| (conforms|variant|deviates|unchecked) \| (.*?) \| (.*?) \|", PAGE, re.MULTILINE)
-PUBLISHED = {
-    name: (verdict, set(re.findall(r"`([\w-]+\.[\w-]+)`", why)))
-    for verdict, names, why in ROWS
-    for name in names.split(", ")
-}
+ROWS = re.findall(r"^\| (conforms|variant|deviates|unchecked) \| (.*?) \| (.*?) ?\|$", PAGE, re.MULTILINE)
+CAUSE = re.compile(r"`([\w-]+\.[\w-]+)`")
+PUBLISHED = {name: (verdict, {*CAUSE.findall(why)}) for verdict, names, why in ROWS for name in names.split(", ")}
 NOT_OFFERED = {"openai-gpt": {"cache"}, "xlm": {"cache", "generate"}}  # XLM's loop appends a mask token of its own
 
 
