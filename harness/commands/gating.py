@@ -13,7 +13,7 @@ from ..comparing.gate import recording, verification
 from ..comparing.result import Result, Unusable
 from ..comparing.transfer import transferring
 from ..reports.data import Data
-from . import weight_files
+from . import pretrained, weight_files
 from .errors import describe
 from .resolve import resolve
 
@@ -38,6 +38,9 @@ def transfer(targets: Targets, hints: Data, out: Path, overwrite: bool) -> Itera
     def job(original: Any, port: Any) -> Result:
         if result := transferring(original, port, hints, hints):
             result.rows.append(("Written", f"{weight_files.write(port, out)} to {out}."))
+            target, file = targets[0]
+            if not (file or pretrained.names_one(target)):
+                result.rows.append(("Warning", "With no --weights, the original keeps those that it is built with."))
         return result
 
     try:

@@ -15,7 +15,7 @@ from torch import nn
 
 from .errors import TargetError
 
-FORMS = "A target is file.py, file.py:EXPR, package.module:EXPR or hf:NAME; for `check`, also a notebook or a folder"
+FORMS = "A target is file.py:EXPR, package.module:EXPR, hf:NAME or a transformers folder; `check` also takes a path"
 
 
 def split(target: str) -> tuple[str, str]:

@@ -113,7 +113,7 @@ def _usage(comparison: Comparison) -> Iterator[Row]:
         if name not in now and OFFERS.get(name, Need.GENERATION) not in comparison.side.analysis.usage.offers:
             yield CONVENTION, f"It no longer has the {name}."
         elif name not in now:
-            yield CHANGED, f"Its {name} can no longer be called as recorded. `check` says why."
+            yield CHANGED, f"Its {name} now fails `check`, or can no longer be called as recorded."
         elif now[name].shape != expected.shape:
             yield NOT_CHECKED, f"The recorded results of its {name}, which is now called in another way."
         elif difference(now[name], expected) > COARSE:

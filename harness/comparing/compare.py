@@ -15,7 +15,7 @@ from .loading import wrong_weights
 from .pair import Pair, given, paired
 from .result import DIFFERS, NOT_CHECKED, SAME, UNCHECKED, Difference, Result, Row, Unusable
 from .side import Target
-from .traits import COVERED
+from .traits import COVERED, SIDE_BY_SIDE
 from .trials import LONGEST
 
 Hinted = Mapping[str, Any] | None
@@ -32,7 +32,7 @@ def compare(
     try:
         both = given(original, original_hints, loaded), given(port, port_hints, loaded)
         with exclusive(), paired(*both, real=loaded) as pair:
-            return _loading(pair) if loaded else judged(pair, list(_in_storing(pair)))
+            return _loading(pair) if loaded else _in_function(pair)
     except Unusable as error:
         return Result("They could not be compared", [(NOT_CHECKED, str(error))], UNCHECKED)
 
@@ -63,11 +63,13 @@ def _in_code(pair: Pair, is_sure: bool) -> Iterator[Difference]:
     # What one of them does with a mask that the other does not take is no difference between them.
     masks_matter = comparison.failed or comparison.lost
     formulas = {each.id for each in side.reading.findings}
+    both_parallel = SIDE_BY_SIDE & formulas and SIDE_BY_SIDE & facts.findings.keys()
+    covered = COVERED | (SIDE_BY_SIDE if both_parallel else set())
     for fault in new_faults(facts, side):
-        if fault.id not in COVERED and (fault.id in formulas or masks_matter):
+        if fault.id not in covered and (fault.id in formulas or masks_matter):
             yield as_difference(fault)
     for id, summary in gone(facts, side).items():
-        if id in facts.faults and id not in COVERED and is_sure and comparison.failed:
+        if id in facts.faults and id not in covered and is_sure and comparison.failed:
             yield Difference(id, f"Only the original has {id}: {summary}")
     yield from [*comparison.fit.misfits, *rows.merged(comparison)] if is_sure else ()
 
@@ -99,6 +101,13 @@ def _in_storing(pair: Pair) -> Iterator[Difference]:
         yield Difference("head", f"It has {'a head; the original has none' if has_head else 'no head'}.")
 
 
+def _in_function(pair: Pair) -> Result:
+    result = judged(pair, list(_in_storing(pair)))
+    if any(rows.storing(pair.comparison)):
+        result.rows.append(("Loading", "A plain copy of the weights would be wrong. Use `transfer` or `--loaded`."))
+    return result
+
+
 def _loading(pair: Pair) -> Result:
     comparison = pair.comparison
     coarsest = max((torch.finfo(comparison.side.own[p].dtype).eps for p in roles.held(comparison.fit.slots)), default=0)
@@ -109,7 +118,7 @@ def _loading(pair: Pair) -> Result:
         wrong = []  # the roles are a guess
     result = judged(pair, wrong, "has the weights and the function of")
     if wrong and wrong == result.differences and comparison.agrees:
-        result.rows.insert(len(wrong), ("Code", "Given the original's weights it computes the same. Use `transfer`."))
+        result.rows.insert(len(wrong), ("Code", "It is right. With the original's weights, which `transfer` gives it:"))
     result.rows.extend([(NOT_CHECKED, "The head, which only one of them has.")] * pair.scope.common.headless)
     return result
 

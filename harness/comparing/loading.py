@@ -141,7 +141,7 @@ def _reordered(each: Wrong, comparison: Comparison) -> Said:
         heads = order.view(-1, width) // width
         turns = role.removesuffix("_norm") in ("q", "k") and any(isinstance(step, Rotary) for step in form.steps)
         if turns and _mostly(heads == torch.arange(len(heads))[:, None]):
-            return "rotary pairing", "Queries and keys are not permuted for this module's rotary pairing."
+            return "rotary pairing", "Its rows are not permuted as this module's rotary pairing needs."
         if _mostly(heads == heads.mode(1).values[:, None]):
             return "head order", f"The {'groups of ' * bool(form.key_heads)}heads are in another order."
     if rows is not None or columns is not None:

@@ -59,7 +59,7 @@ def name_in(snapshot: Snapshot, key: str) -> str:
 def _misfits(snapshot: Snapshot, side: Side, slots: roles.Slots) -> Iterator[Difference]:
     weights = snapshot.weights
     if missing := [*dict.fromkeys(name_in(snapshot, key) for key in weights if key not in slots)]:
-        yield Difference("missing weights", f"It lacks a counterpart of {some(missing, 3)}.")
+        yield Difference("missing weights", f"It lacks a counterpart of {some(missing, 3)}, or never uses it.")
     if extra := [*dict.fromkeys(side.names(slot)[0] for key, slot in slots.items() if key not in weights)]:
         yield Difference("extra weights", f"It also has {some(extra, 3)}.")
     shapes = {key: (shape_of(slots[key]), shape_of(weights[key])) for key in weights if key in slots}

@@ -55,7 +55,7 @@ class Pair:
     @property
     def notes(self) -> list[Row]:
         longest = self.scope.longest
-        shorter = RESIZED, f"It takes {longest} positions, and the original takes more."
+        shorter = RESIZED, f"It takes up to {longest} positions, and the original also runs on more."
         return [*self.scope.common.notes, *[shorter] * (longest < sizes.LONGEST)]
 
 

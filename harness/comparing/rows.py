@@ -14,7 +14,7 @@ def outputs(comparison: Comparison, label: str = CHANGED) -> Iterator[Row]:
     outcomes, failed = comparison.outcomes, comparison.failed
     calls = count(len(outcomes), "call")
     if failed:
-        yield label, f"{len(failed)} of {calls}. With {failed[0].trial.name}, {failed[0].problem}"
+        yield label, f"{len(failed)} of {calls} differ. With {failed[0].trial.name}, {failed[0].problem}"
     elif outcomes:
         error = max(each.error / each.trial.slack for each in outcomes)
         longest = max(each.trial.case.sizes.length for each in outcomes)

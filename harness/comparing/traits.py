@@ -23,11 +23,12 @@ from ..parts.norm.read import name_of_norm
 from ..parts.part import Part, Sort, line_of
 from ..reports.wording import count
 from ..tracing.graph import ancestors, replay
-from ..wiring.causes import MULTIPLIED
+from ..wiring.causes import MULTIPLIED, PARALLEL, READS_EARLY
 from ..wiring.encodings import Encoding
 from ..wiring.reading import Reading
 
 COVERED = {SCALE.id}  # faults that a trait says as well, and with both sides' numbers
+SIDE_BY_SIDE = {PARALLEL.id, READS_EARLY.id}  # one function, whether it is written as a design or as a slip
 
 
 @dataclass(frozen=True)
@@ -149,12 +150,20 @@ def _wiring(reading: Reading) -> Iterator[Trait]:
             words = f"its norms {'before the sublayers' if walk.norm_first else 'after the residual sums'}"
             yield Trait(f"{side} norms", walk.norm_first, words, place, True)
         for norm, topic in (walk.lead, "norm before the first layer"), (walk.final, "norm after the last layer"):
-            yield Trait(f"{side} {topic}", bool(norm), f"{'a' if norm else 'no'} {topic}", place, True)
+            yield Trait(
+                f"{side} {topic}",
+                bool(norm),
+                f"{'a' if norm else 'no'} {topic}",
+                _place(norm) if norm else Place(),
+                True,
+            )
         sums = sorted(walk.multipliers) or [(1.0, 1.0)]
         words = ", ".join(f"residual sums of {kept:.4g} x + {own:.4g} f(x)" for kept, own in sums)
         yield Trait(f"{side} residual", plain(tuple(sums)), words, place, True)
     for part, seen in reading.wiring.seen:
-        if seen.cause.severity == "variant" and seen.cause is not MULTIPLIED:
+        if seen.cause is PARALLEL or (seen.cause is READS_EARLY and part.sort is Sort.FF):
+            yield Trait("parallel block", True, "a feed-forward that reads the attention's input", _place(part))
+        elif seen.cause.severity == "variant" and seen.cause is not MULTIPLIED:
             yield Trait(f"design {seen.cause.id}", True, f"the design {seen.cause.id}", _place(part))
 
 

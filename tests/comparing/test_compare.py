@@ -34,7 +34,7 @@ MISTAKES = {
     "bias left out": ({"bias": True}, {}, "missing weights", "layers.0.attention.q.bias"),
     "exact GELU": (TANH_GELU, GELU, "activation", "GEGLU; the original has gated tanh GELU"),
     "post-norm": ({}, {"wiring": "post"}, "encoder norms", "its norms after the residual sums"),
-    "not parallel": ({"wiring": "parallel"}, {}, "design wiring.parallel", "the original has the design"),
+    "not parallel": ({"wiring": "parallel"}, {}, "parallel block", "the original has a feed-forward that reads"),
     "a layer short": ({}, {"depth": 1}, "encoder layers", "1 layer; the original has 2 layers"),
     "words unscaled": ({"word_scale": 4}, {}, "word scale", "unscaled words; the original has words times 4"),
     "final norm": ({}, {"final_norm": False}, "encoder norm after the last layer", "no norm after the last layer"),
@@ -62,6 +62,11 @@ def test_another_style_is_the_same_function_and_both_come_back_as_they_were():
     assert "Rotary pairing: interleaved, where it was in halves." in str(result)
     assert "of up to 521 positions" in str(result)
     torch.testing.assert_close([module.state_dict() for module in modules], before, rtol=0, atol=0)
+
+
+def test_a_parallel_block_is_the_same_function_in_two_lines():
+    result = compare(original(wiring="parallel"), port(wiring="parallel in two lines"))
+    assert result and "A plain copy of the weights would be wrong" in str(result), result
 
 
 def test_every_difference_is_listed_at_its_own_line_and_stays_in_its_own_step():

@@ -98,6 +98,6 @@ class Trained(nn.Module):
 
 def test_the_loss_and_the_generation_loop_are_gated(tmp_path):
     assert "Its loss gives other results" in change(Trained(), Trained(smoothing=0.1), tmp_path)
-    with pytest.raises(AssertionError, match="generation loop 1 can no longer be called"):
+    with pytest.raises(AssertionError, match="generation loop 1 now fails"):
         verify(Trained(pick=torch.argmin), tmp_path)
     assert "It no longer has the loss" in str(verify(original(depth=1), tmp_path))

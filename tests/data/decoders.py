@@ -113,8 +113,8 @@ class Layer(nn.Module):
             return self.second(x + self.feed_forward(x))
         if self.config.wiring == "parallel":
             return x + self.attention(self.first(x)) + self.feed_forward(self.second(x))
-        x = x + self.attention(self.first(x))
-        return x + self.feed_forward(self.second(x))
+        attended = x + self.attention(self.first(x))
+        return attended + self.feed_forward(self.second(attended if self.config.wiring == "pre" else x))
 
 
 class Decoder(nn.Module):

@@ -15,6 +15,7 @@ from ...parts.part import Deviation, Part
 from ...tracing.borrow import Borrowed
 from ...tracing.ops import REFUSALS, describe, place_of
 from ...tracing.trace import traced
+from ...wiring.ends import is_product
 from ...wiring.reading import Reading, wiring_of
 from ...wiring.wiring import Wiring
 from ..crashes import is_deliberate
@@ -79,7 +80,8 @@ def _lengthened(short: Part, long: Part) -> Part:
     far = next((step for step in long.form.steps if isinstance(step, DistanceBias)), None)
     steps = tuple(far if far and isinstance(step, DistanceBias) else step for step in short.form.steps)
     kept = [each for each in short.found.deviations if each.cause is not WINDOW]
-    windows = [replace(each, nodes=short.cut.nodes) for each in long.found.deviations if each.cause is WINDOW]
+    scoring = short.cut.nodes[next(n for n, node in enumerate(short.cut.nodes) if is_product(node)) :]
+    windows = [replace(each, nodes=scoring) for each in long.found.deviations if each.cause is WINDOW]
     facts = {**short.found.facts, **{topic: each for topic, each in long.found.facts.items() if topic == "window"}}
     slots = {**short.slots, **{role: slot for role, slot in long.slots.items() if role == "distance.weight" and far}}
     found = replace(short.found, deviations=kept + windows, facts=facts, slots=slots)
