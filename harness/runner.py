@@ -24,7 +24,7 @@ from .tracing.exclusive import exclusive
 from .tracing.ops import REFUSALS, describe, place_of
 from .tracing.wrappers import unwrapped
 
-PARAMETER_LIMIT = 200_000_000  # the work takes about 50 bytes for each
+PARAMETER_LIMIT = 200_000_000  # the work takes about 40 bytes for each
 
 
 def check(

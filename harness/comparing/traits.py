@@ -150,13 +150,8 @@ def _wiring(reading: Reading) -> Iterator[Trait]:
             words = f"its norms {'before the sublayers' if walk.norm_first else 'after the residual sums'}"
             yield Trait(f"{side} norms", walk.norm_first, words, place, True)
         for norm, topic in (walk.lead, "norm before the first layer"), (walk.final, "norm after the last layer"):
-            yield Trait(
-                f"{side} {topic}",
-                bool(norm),
-                f"{'a' if norm else 'no'} {topic}",
-                _place(norm) if norm else Place(),
-                True,
-            )
+            words = f"{'a' if norm else 'no'} {topic}"
+            yield Trait(f"{side} {topic}", bool(norm), words, _place(norm) if norm else Place(), True)
         sums = sorted(walk.multipliers) or [(1.0, 1.0)]
         words = ", ".join(f"residual sums of {kept:.4g} x + {own:.4g} f(x)" for kept, own in sums)
         yield Trait(f"{side} residual", plain(tuple(sums)), words, place, True)
