@@ -12,7 +12,7 @@ PAGE = (Path(__file__).parents[2] / "docs" / "models.md").read_text(encoding="ut
 ROWS = re.findall(r"^\| (conforms|variant|deviates|unchecked) \| (.*?) \| (.*?) ?\|$", PAGE, re.MULTILINE)
 CAUSE = re.compile(r"`([\w-]+\.[\w-]+)`")
 PUBLISHED = {name: (verdict, {*CAUSE.findall(why)}) for verdict, names, why in ROWS for name in names.split(", ")}
-NOT_OFFERED = {"openai-gpt": {"cache"}, "xlm": {"cache", "generate"}}  # XLM's loop appends a mask token of its own
+NOT_OFFERED = {"openai-gpt": {"cache"}, "xlm": {"cache", "generate"}}
 
 
 def test_the_page_lists_every_model():

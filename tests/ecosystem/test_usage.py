@@ -35,6 +35,11 @@ def cached_padding_shows(model):
     return step.logits[:, 0], model(IDS, attention_mask=mask).logits[:, 5]
 
 
+def later_word_shows(model):
+    batch = torch.arange(3, 38).view(5, 7)
+    return [model(ids).logits[:, :3] for ids in (batch, batch.index_fill(1, torch.arange(3, 7), 70))]
+
+
 def loop_differs(model):
     return first_logits(model, IDS), model(IDS).logits[:, -1]
 
@@ -58,6 +63,7 @@ def beams_differ(model):
 SOUND = ["bloom", "falcon", "gpt2", "gpt_neox", "llama", "mistral", "mixtral", "opt", "qwen3"]
 FAULTY = {  # one model of each family, with the cause and a witness
     "git": ("generation.padding-seen", cached_padding_shows),
+    "prophetnet": ("call.sees-the-future", later_word_shows),
     "reformer": ("generation.padding-seen", padding_shows),
     "xlstm": ("generation.padding-seen", padding_shows),
     "roberta": ("cache.position-offset", loop_differs),
