@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ..calling.convention import Convention
+from ..calling.convention import Convention, Filler
 from ..calling.hints import Hints
 from ..core.clause import NotRun
 from ..core.evidence import Evidence
@@ -29,7 +29,7 @@ from .loss import Loss, find_loss
 from .loss_ignoring import ignored_trial
 from .loss_trials import loss_trial, sample
 from .passes import NotOffered, Passes
-from .prepare import FullPass, Inner
+from .prepare import FullPass, Inner, block_masks
 from .prepare import prepared as prepared
 from .script import CutOff, Scripted
 
@@ -103,6 +103,7 @@ def passes_of(borrowed: Borrowed, convention: Convention, hints: Hints) -> Passe
     if isinstance(hints.call, Inner):
         inner = replace(convention, function=hints.call.network)
         return Passes(borrowed, convention, inner, replace(direct, arguments={next(iter(parameters)): "x"}))
+    direct = direct.given({name: Filler(make) for name, make in block_masks(borrowed.module).items()})
     return Passes(borrowed, convention, direct, singly=hints.call.singly)
 
 

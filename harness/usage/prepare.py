@@ -102,7 +102,8 @@ def prepared(borrowed: Borrowed, hints: Hints) -> Hints:
         if plain == LENGTH and not (resets(module) and _keeps_state(borrowed, x)):
             break
         for candidate in candidates:
-            has_source = candidate.extras and not plain and not candidate.positions  # labels may pass for a target
+            guessed = candidate.extras.keys() - block_masks(module).keys()
+            has_source = guessed and not plain and not candidate.positions  # labels may pass for a target
             if not has_source and _length(borrowed, partial(candidate, module), x) == LENGTH:
                 return replace(hints, call=_at_once_if_the_same(candidate, x))
     borrowed.reset()
@@ -131,14 +132,15 @@ def _wrapped(borrowed: Borrowed, ids: Tensor) -> nn.Module | None:
 
 def _candidates(borrowed: Borrowed) -> Iterator[FullPass]:
     module = borrowed.module
-    free = dict(list(names.named_parameters(module.forward).items())[1:])
+    blocks = block_masks(module)
+    free = dict([each for each in names.named_parameters(module.forward).items() if each[0] not in blocks][1:])
     choices = position_choices(free)[1:]
-    if names.methods(module, names.SET_UP):  # without positions, such a module may run and yet be wrong
+    if names.methods(module, names.SET_UP) or blocks:  # without positions, such a module may run and yet be wrong
         choices.append({})
     elif resets(module):
         choices.insert(0, {})
     for positions in choices:
-        yield FullPass(borrowed, positions)
+        yield FullPass(borrowed, positions, blocks)
     flags = {name: p.default for name, p in free.items() if ALL_POSITIONS(name) and type(p.default) in (bool, int)}
     extras: list[Extras] = [{name: partial(_other_than, default)} for name, default in flags.items()]
     labels: list[Extras] = [{name: _labels} for name in free if names.LABELS(name)]
@@ -148,6 +150,21 @@ def _candidates(borrowed: Borrowed) -> Iterator[FullPass]:
     for positions in filter(None, choices):
         if any(free[name].default is inspect.Parameter.empty for name in positions):
             yield FullPass(borrowed, positions, singly=True)
+
+
+def block_masks(module: nn.Module) -> dict[str, Callable[[object], Any]]:
+    """A causal one for each argument that requires a mask of `flex_attention`."""
+    parameters = names.named_parameters(module.forward).items()
+    wanted = [name for name, p in parameters if "BlockMask" in str(p.annotation) and p.default is p.empty]
+    return dict.fromkeys(wanted, _causal_blocks)
+
+
+def _causal_blocks(_: object) -> Any:
+    """The stand-in for `flex_attention` reads only its rule, so its size does not matter."""
+    from torch.nn.attention.flex_attention import BlockMask  # slow, and the module has imported it
+
+    one = torch.ones(1, 1, 1, dtype=torch.int32)
+    return BlockMask.from_kv_blocks(one, one[None] - 1, mask_mod=lambda row, head, query, key: query >= key)
 
 
 def _output(result: Any) -> Tensor:

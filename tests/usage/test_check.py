@@ -3,6 +3,7 @@
 import plain
 import pytest
 import torch
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from transformer_spec import check
 from transformer_spec.calling.hints import Hints
@@ -138,3 +139,13 @@ def test_a_cache_for_one_row_is_tried_on_one_and_an_idle_argument_is_not_blamed(
     report = check(OneRow())
     assert report and "cache: past_kv, use_cache" in report.reading, report
     assert "not exercised: the cache on a batch (it could be called on one row only)" in report.reading
+
+
+def test_a_required_block_mask_is_supplied():
+    class Flexible(plain.Attention):
+        def forward(self, mask: BlockMask, x):
+            q, k, v = (self.heads(project(x)) for project in (self.q, self.k, self.v))
+            return self.o(flex_attention(q, k, v, block_mask=mask).transpose(1, 2).flatten(2))
+
+    report = check(Flexible())
+    assert report and "causal" in report.reading, report
