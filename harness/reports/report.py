@@ -88,7 +88,7 @@ def _finding(finding: Finding, pictures: bool) -> Data:
         "places": [_place(place) for place in finding.places],
         "blocks": finding.cause.blocks,
     }
-    if pictures and finding.picture:
+    if pictures and finding.picture and finding.cause.severity != "variant":  # a design equals its own formula
         data["picture"] = dict(zip(("expected", "actual"), (each.tolist() for each in finding.picture), strict=True))
     return data
 
