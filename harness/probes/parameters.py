@@ -86,7 +86,7 @@ def built_in_forward(borrowed: Borrowed, trace: Trace) -> Iterator[Finding]:
 def shared(wiring: Wiring) -> Iterator[Finding]:
     """Among the projections and the norms of the main path. A bias by distance is shared on purpose."""
     seen: dict[int, str] = {}
-    sure = [part for part in wiring.parts if not wiring.unreadable or part.attends or part.sort is Sort.NORM]
+    sure = [part for part in wiring.parts if not (wiring.unreadable and part.sort is Sort.FF)]
     for part in (part for part in sure if part.found.is_whole):  # otherwise roles are a guess
         for name, slot in part.slots.items():
             role = f"{wiring.roles[part]}.{name}"

@@ -152,7 +152,7 @@ def _candidates(borrowed: Borrowed) -> Iterator[FullPass]:
             yield FullPass(borrowed, positions, singly=True)
 
 
-def block_masks(module: nn.Module) -> dict[str, Callable[[object], Any]]:
+def block_masks(module: nn.Module) -> dict[str, Callable[[Any], Any]]:
     """A causal one for each argument that requires a mask of `flex_attention`."""
     parameters = names.named_parameters(module.forward).items()
     wanted = [name for name, p in parameters if "BlockMask" in str(p.annotation) and p.default is p.empty]

@@ -23,7 +23,7 @@ CAUSAL_SHAPE = Cause(
     "Each position should see itself and the earlier ones, and no others.",
     "Block `torch.ones(n, n).triu(1)`, or keep `torch.ones(n, n).tril()`.",
     at=MASKING,
-    explains=("mask.causal-missing",),
+    explains=("mask.causal-missing", "cache.window"),
 )
 WINDOW_SHAPE = Cause(
     "mask.window-shape",
