@@ -9,6 +9,7 @@ from ..calling.calls import find_calls, makes_up_ids, runs
 from ..calling.convention import BATCH_FIRST, SEQUENCE_FIRST, Convention
 from ..calling.hints import Hints
 from ..core.causes import UNEXPLAINED
+from ..parts.attention.heads import AXIS
 from ..parts.attention.mask import INVERTED
 from ..parts.part import Sort
 from ..tracing.borrow import Borrowed
@@ -57,6 +58,7 @@ def _doubts(reading: Reading, hints: Hints) -> tuple[int, ...]:
         UNEXPLAINED in faults,
         INVERTED in faults,
         len(faults),
+        AXIS in faults,  # that is what the wrong layout looks like
         hints.kind not in (None, reading.kind),
     )
 

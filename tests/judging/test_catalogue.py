@@ -124,3 +124,9 @@ def test_impl_and_torch_conform(make, kind):
     report = check(make())
     assert (report.verdict, report.kind) == ("conforms", kind)
     assert {"torch.same-outputs", "torch.same-gradients", "mask.padding-is-invisible"} <= passed(report)
+
+
+def test_a_second_fault_does_not_turn_the_layout_round():
+    named = {entry.name: entry for entry in FAULTS}
+    both = combine(named["merge-by-bare-reshape"], named["feed-forward-bias-dropped"])
+    assert faults_in(check(both.module())) == {"attention.head-merge", "parameters.unused"}
