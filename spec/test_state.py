@@ -3,7 +3,6 @@
 import torch
 
 from transformer_spec.core.clause import BLOCKS, KINDS, MODEL, POSITIONAL, Need, clause
-from transformer_spec.core.subject import backward
 from transformer_spec.core.weights import unregistered
 
 
@@ -96,7 +95,7 @@ def test_every_parameter_gets_a_gradient(subject, case):
     exempt = {id(parameter) for parameter in subject.exempt}
     named = {name: parameter for name, parameter in subject.module.named_parameters() if id(parameter) not in exempt}
     trainable = {name: parameter for name, parameter in named.items() if parameter.requires_grad}
-    gradients = dict(zip(trainable, backward(subject(case.unmasked()), case, list(trainable.values())), strict=True))
+    gradients = dict(zip(trainable, subject.backward(case.unmasked(), list(trainable.values())), strict=True))
     assert not (idle := [name for name in named if gradients.get(name) is None]), f"no gradient: {', '.join(idle)}"
 
 

@@ -17,6 +17,7 @@ from ..parts.axes import canonical
 from ..parts.cuts import cut
 from ..parts.part import Part
 from ..probes.dropout import training
+from ..probes.subject import widened_gradients
 from ..tracing.ops import Widen
 from ..tracing.steady import Steady
 from ..tracing.trace import Trace, traced
@@ -59,7 +60,7 @@ def run(side: Side, trial: Trial, slots: roles.Slots, seed: int = 0) -> Results:
         return {}
     output = _unpadded(output, case, ["x"]) if output.ndim > 2 else output
     results = {"output": sketch(output) if trial.sketched else output.detach()}
-    return results | (_gradients(output, case, slots) if trial.gradients and output.requires_grad else {})
+    return results | (_gradients(side, output, case, slots) if trial.gradients and output.requires_grad else {})
 
 
 def _seed(seed: int) -> None:
@@ -68,18 +69,29 @@ def _seed(seed: int) -> None:
     np.random.seed(seed)
 
 
-def _gradients(output: Tensor, case: Case, slots: roles.Slots) -> Results:
+def _gradients(side: Side, output: Tensor, case: Case, slots: roles.Slots) -> Results:
     """A sketch for each input and weight. Nothing where the backward pass fails."""
     inputs = {stream: x for stream, x in case.inputs.items() if x.requires_grad}
     wanted = [*inputs.values(), *(each for each in roles.held(slots) if each.requires_grad)]
+    upstream = pattern(output.numel()).view(output.shape)
     try:
-        values = torch.autograd.grad(output, wanted, pattern(output.numel()).view(output.shape), materialize_grads=True)
+        values = (_as_format_1 if side.borrowed.format_1 else _widened)(output, wanted, upstream)
     except RuntimeError:
         return {}
     found = dict(zip(wanted, values, strict=True))
     results = {f"gradient/the {INPUTS[stream]}": sketch(found[x]) for stream, x in inputs.items()}
     trained = {key: slot for key, slot in slots.items() if slot.writable}
     return results | {f"gradient/{key}": sketch(slot.read(found.__getitem__)) for key, slot in trained.items()}
+
+
+def _widened(output: Tensor, wanted: list[Tensor], upstream: Tensor) -> list[Tensor]:
+    found = widened_gradients(output, wanted, upstream)
+    return [torch.zeros_like(x) if each is None else each for x, each in zip(wanted, found, strict=True)]
+
+
+def _as_format_1(output: Tensor, wanted: list[Tensor], upstream: Tensor) -> list[Tensor]:
+    """There a hand-written backward keeps its own casts, and what it leaves in `.grad` is not counted."""
+    return [*torch.autograd.grad(output, wanted, upstream, materialize_grads=True)]
 
 
 def stages(side: Side, trial: Trial) -> Results:

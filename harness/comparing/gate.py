@@ -73,7 +73,7 @@ def recording(module: Target, directory: Folder, overwrite: bool, hints: Mapping
 
 def verification(module: Target, directory: Folder, hints: Mapping[str, Any]) -> Result:
     snapshot = store.load(Path(directory))
-    with _checked(module, hints, own_eps=snapshot.facts.format > 1) as side:
+    with _checked(module, hints, format_1=snapshot.facts.format == 1) as side:
         matching.require_same_inputs(snapshot, side)
         fits = (
             [matching.by_role(snapshot, side, side.roles)] if snapshot.facts.by_role and side.roles is not None else []
@@ -82,7 +82,7 @@ def verification(module: Target, directory: Folder, hints: Mapping[str, Any]) ->
 
 
 @contextlib.contextmanager
-def _checked(module: Target, hints: Mapping[str, Any], own_eps: bool = True) -> Iterator[Side]:
+def _checked(module: Target, hints: Mapping[str, Any], format_1: bool = False) -> Iterator[Side]:
     """With all that `check` finds."""
     name, allow = runner.name_of(module), hints.get("allow", ())
     allowed = [allow] if isinstance(allow, str) else [*allow]
@@ -94,7 +94,7 @@ def _checked(module: Target, hints: Mapping[str, Any], own_eps: bool = True) -> 
         return replace(analysis, findings=tuple(waived))
 
     given = Hints(**{key: value for key, value in hints.items() if key != "allow"})
-    with runner._progress(name) as progress, opened(module, given, check, runner.PARAMETER_LIMIT, own_eps) as side:
+    with runner._progress(name) as progress, opened(module, given, check, runner.PARAMETER_LIMIT, format_1) as side:
         progress("making the recorded calls")
         yield side
 

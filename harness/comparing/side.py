@@ -138,7 +138,7 @@ class Side:
 
 
 @contextlib.contextmanager
-def opened(target: Target, hints: Hints, analyse: Analyse, limit: int, own_eps: bool = True) -> Iterator[Side]:
+def opened(target: Target, hints: Hints, analyse: Analyse, limit: int, format_1: bool = False) -> Iterator[Side]:
     """Afterwards the module is as it was."""
     name, module = name_of(target), as_module(target)
     if (size := size_of(module)) > limit:
@@ -148,7 +148,7 @@ def opened(target: Target, hints: Hints, analyse: Analyse, limit: int, own_eps: 
             stack.enter_context(stand_ins(module))
             usable = materialised(module, hints)
             own = _values(usable, module)
-            side = _side(name, analyse(stack.enter_context(borrow(usable, own_eps)), hints), own)
+            side = _side(name, analyse(stack.enter_context(borrow(usable, format_1)), hints), own)
         except BadHint:
             raise
         except Uncallable as failure:

@@ -12,6 +12,7 @@ from .clause import Clause, Need
 from .compare import COARSE, EXACT, Result, assert_same, difference
 from .design import Design
 from .formula import Sinusoid, Weights
+from .gradients import gradients_of
 from .measured import Measured
 from .usage import Usage
 from .weights import Slot
@@ -43,6 +44,7 @@ class Subject:
     measured: tuple[Measured, ...] = ()
     mixtures: tuple[Callable[[Tensor], Tensor], ...] = ()  # each block of routed experts, on [batch, length, width]
     usage: Usage = Usage()
+    differentiate: Callable[[Tensor, list[Tensor], Tensor], list[Tensor | None]] = gradients_of
 
     def __call__(self, case: Case) -> Tensor:
         return self.scored(self.call(case), case)
@@ -104,6 +106,18 @@ class Subject:
             finally:
                 self.module.eval()
 
+    def backward(self, case: Case, leaves: list[Tensor]) -> list[Tensor | None]:
+        """It runs down to the inputs, or torch would skip a hand-written backward that holds only weights."""
+        starts = {stream: x.clone().requires_grad_() for stream, x in case.inputs.items() if _is_constant(x)}
+        output = self(case.with_inputs(**{stream: x.clone() for stream, x in starts.items()}))
+        if not (output.requires_grad and leaves):
+            return [None] * len(leaves)
+        upstream = case.noise(output, draw=7)
+        try:
+            return self.differentiate(output, [*leaves, *starts.values()], upstream)[: len(leaves)]
+        except RuntimeError as error:
+            raise AssertionError(f"the backward pass fails: {error}") from error
+
     def gradients(self, case: Case, roles: Iterable[str] | None = None) -> dict[str, Tensor]:
         """Of every input and weight, under a random upstream gradient: behind a norm, a plain sum has none."""
         case = case.map_inputs(lambda tensor: tensor.clone().requires_grad_(tensor.is_floating_point()))
@@ -111,7 +125,7 @@ class Subject:
         slots = {role: self.slots[role] for role in roles or self.slots if role not in self.computed}
         leaves = {id(p): p for slot in slots.values() for p in slot.parameters if p.requires_grad}
         leaves |= {id(tensor): tensor for tensor in inputs.values()}
-        found = dict(zip(leaves, backward(self(case), case, list(leaves.values())), strict=True))
+        found = dict(zip(leaves, self.backward(case, list(leaves.values())), strict=True))
 
         def of(tensor: Tensor) -> Tensor:
             gradient = found.get(id(tensor))
@@ -161,6 +175,10 @@ class Subject:
         return [site for site in SITES if any(form.site == site for form in self.design.attentions)]
 
 
+def _is_constant(x: Tensor) -> bool:
+    return x.is_floating_point() and not x.requires_grad
+
+
 def draw_tokens(
     batch: int, length: int, vocabulary: int, avoid: Container[int | None], generator: torch.Generator
 ) -> Tensor:
@@ -168,12 +186,3 @@ def draw_tokens(
     ids = torch.tensor([i for i in range(min(3, vocabulary // 3), min(vocabulary, 64)) if i not in avoid] or [0])
     order = torch.rand(batch, len(ids), generator=generator, dtype=torch.float32).argsort()
     return ids[order[:, torch.arange(length) % len(ids)]]
-
-
-def backward(output: Tensor, case: Case, leaves: list[Tensor]) -> tuple[Tensor | None, ...]:
-    if not (output.requires_grad and leaves):
-        return (None,) * len(leaves)
-    try:
-        return torch.autograd.grad(output, leaves, case.noise(output, draw=7), allow_unused=True)
-    except RuntimeError as error:
-        raise AssertionError(f"the backward pass fails: {error}") from error

@@ -10,7 +10,7 @@ from ..core.case import Sizes
 from ..core.causes import UNEXPLAINED, Cause, Finding
 from ..core.compare import difference
 from ..core.subject import Subject
-from ..probes import behaviour
+from ..probes import behaviour, gradients
 from ..probes.leaks import READS_AHEAD
 from ..probes.parameters import TRANSIENT
 from ..probes.stress.conditions import CONDITIONAL
@@ -93,7 +93,9 @@ def explain_failures(analysis: Analysis, failed: Mapping[str, str]) -> Iterator[
     found = [finding for finding in analysis.findings if finding.severity == "fault"]
     more: list[Finding] = []
     if GRADIENTS & failed.keys():
-        more += behaviour.detached(analysis.reading.whole, analysis.borrowed.frozen)
+        more += gradients.detached(analysis.reading.whole, analysis.borrowed.frozen)
+        if not any(finding.cause in UNREPEATABLE for finding in found):
+            more += gradients.wrong_backward(analysis.reading.whole)
     if backward := next((message for message in failed.values() if message.startswith("the backward pass")), None):
         more.append(BACKWARD.seen("", f"Observed: {backward[:300]}"))
     # This clause compares the module with itself, so no fault of arithmetic can account for it.

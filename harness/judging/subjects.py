@@ -19,7 +19,7 @@ from ..parts.fit import changed
 from ..probes.masks.read import Masks
 from ..probes.measures import measured, mixtures
 from ..probes.parameters import UNUSED, idle_parameters
-from ..probes.subject import knows_places, layers_subject, model_subject, widened
+from ..probes.subject import knows_places, layers_subject, model_subject, widened, widened_gradients
 from ..wiring.encodings import Encoding
 from ..wiring.formula import design_of, slots_of
 
@@ -95,6 +95,7 @@ def _encoding(analysis: Analysis, encoding: Encoding, allowed: Collection[str]) 
         return encoding.call(case.map_inputs(lambda x: x / scale))
 
     subject = Subject(borrowed.module, "positional", widened(call), {"x": encoding.width}, exempt=_exempt(analysis))
+    subject.differentiate = widened_gradients
     noted = any(finding.severity == "note" for finding in encoding.findings)
     if not (positions.learned or noted or positions.rounding):
         fit = positions.fit

@@ -1,15 +1,14 @@
 """Causes that lie in how a module behaves rather than in its arithmetic. Each comes with what was observed."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import torch
-from torch import Tensor
 
 from ..core.case import Case
 from ..core.causes import Cause, Finding
 from ..core.compare import EXACT, difference
 from ..tracing.borrow import Borrowed
-from ..tracing.graph import Node, ancestors, replay
+from ..tracing.graph import Node, ancestors
 from ..tracing.ops import REFUSALS, describe, in_place, place_of
 from ..tracing.steady import RANDOM
 from ..tracing.trace import Call, Trace, traced
@@ -33,13 +32,6 @@ IN_PLACE = Cause(
     "A call should leave its inputs as they were.",
     "Write `x = x + y` for `x += y`, and use the out-of-place form of the operation.",
     explains=("gradient.backward-fails",),
-)
-DETACHED = Cause(
-    "gradient.detached",
-    "A value that the output depends on is cut off from the backward pass.",
-    "Gradients should flow along every path.",
-    "Remove the `.detach()`, `.data` or `no_grad`.",
-    local=True,
 )
 THROWN_AWAY = Cause(
     "mask.fill-thrown-away",
@@ -102,20 +94,6 @@ def input_changed(borrowed: Borrowed, call: Call, case: Case) -> Iterator[Findin
             n.place for n in trace.nodes if n.function and in_place(n.function) and sorted(n.value.shape) in shapes
         ]
         yield IN_PLACE.seen("", f"Observed: `{changed[0]}` holds other values after the call.", writes[:1])
-
-
-def detached(trace: Trace, frozen: Sequence[Tensor]) -> Iterator[Finding]:
-    """A cut does no harm where the value is immaterial, like the maximum that steadies a softmax."""
-    generator = torch.Generator().manual_seed(0)
-    for node in ancestors([trace.output]):
-        if node.tracked or not node.value.is_floating_point() or not any(parent.tracked for parent in node.parents):
-            continue
-        held = [each.parameter for each in ancestors([node]) if each.parameter is not None]
-        if node.streams or set(map(id, held)) - set(map(id, frozen)):
-            nudged = node.value + 1e-3 * torch.randn(node.value.shape, generator=generator)
-            if difference(replay(trace.output, {node: nudged}), trace.output.value) > 1e-9:
-                yield DETACHED.seen("", "Observed: changing it moves the output, yet it has no gradient.", [node.place])
-                return
 
 
 def fill_thrown_away(trace: Trace) -> Iterator[Finding]:

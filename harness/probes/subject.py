@@ -3,9 +3,10 @@
 from torch import Tensor
 
 from ..core.case import SITES, Case
+from ..core.gradients import gradients_of
 from ..core.subject import Subject
 from ..tracing.borrow import Borrowed
-from ..tracing.ops import Widen
+from ..tracing.ops import Widen, invoke_users_code
 from ..tracing.trace import Call
 from ..wiring.reading import Reading
 from .masks.causality import is_causal
@@ -18,6 +19,13 @@ def widened(call: Call) -> Call:
             return call(case)
 
     return run
+
+
+def widened_gradients(output: Tensor, leaves: list[Tensor], upstream: Tensor) -> list[Tensor | None]:
+    """A hand-written backward is the user's code too: it may cast, and it may raise."""
+    with Widen():
+        gradients: list[Tensor | None] = invoke_users_code(gradients_of, output, leaves, upstream)
+    return gradients
 
 
 def layers_subject(borrowed: Borrowed, reading: Reading, masks: Masks) -> Subject:
@@ -55,4 +63,5 @@ def _subject(
         causal=bool(own) and all(map(is_causal, own)),
         sizes=masks.convention.sizes,
         exempt=(*borrowed.frozen,),
+        differentiate=widened_gradients,
     )

@@ -68,6 +68,7 @@ class Borrowed:
     dtype: torch.dtype  # that most of its weights came in
     dtypes: dict[Tensor, torch.dtype]  # that each parameter came in
     attributes: Attributes
+    format_1: bool = False
 
     def randomise(self, seed: int) -> None:
         randomise(self.drawn, seed)
@@ -92,10 +93,10 @@ class Borrowed:
 
 
 @contextlib.contextmanager
-def borrow(module: nn.Module, own_eps: bool = True) -> Iterator[Borrowed]:
+def borrow(module: nn.Module, format_1: bool = False) -> Iterator[Borrowed]:
     """The module in eval mode and float64 on the CPU, working on copies of its tensors.
 
-    Without `own_eps`, an eps that follows the dtype is float64's, as it is in baselines of format 1.
+    With `format_1` it computes as in baselines of that format, where an eps that follows the dtype is float64's.
     """
     module = unwrapped(module)
     with calm(), uncompiled(module), stand_ins(module), contextlib.ExitStack() as stack:
@@ -105,9 +106,10 @@ def borrow(module: nn.Module, own_eps: bool = True) -> Iterator[Borrowed]:
         own: list[Tensor] = [each for each in found.values() if isinstance(each, nn.Parameter) and _has_values(each)]
         plain = [each for each in held(containers, Tensor) if not isinstance(each, nn.Parameter) and _has_values(each)]
         borrowed = _described(module, found, own, plain, Attributes(containers))
+        borrowed.format_1 = format_1
         # torch's rms_norm computes half precision in float32, and takes that eps.
         eps = torch.finfo(torch.float64 if borrowed.dtype == torch.float64 else torch.float32).eps
-        stack.callback(DEFAULT_EPS.reset, DEFAULT_EPS.set(eps if own_eps else None))
+        stack.callback(DEFAULT_EPS.reset, DEFAULT_EPS.set(None if format_1 else eps))
 
         copies = copies_of([*own, *plain])
         for parameter in own:

@@ -12,6 +12,14 @@ from ..core.causes import Place
 from .ops import KEEPS_VALUES, in_float64, in_place, leaves, mapped
 
 
+@dataclass(frozen=True, eq=False)
+class Applied:
+    """One call of an `autograd.Function`, which brings its own backward."""
+
+    function: Any
+    args: tuple[Any, ...]
+
+
 @dataclass(eq=False, slots=True, weakref_slot=True, repr=False)
 class Node:
     """One tensor, as it was when a call returned it."""
@@ -30,6 +38,7 @@ class Node:
     weighty: bool = False  # computed from parameters, and from no input
     tracked: bool = False  # by autograd
     within: str = ""  # the fused operation that it spells out
+    applied: Applied | None = None  # the function in whose forward it was computed
     readers: list["weakref.ref[Node]"] = field(default_factory=list)  # weak, so that a trace is freed once dropped
 
     def __repr__(self) -> str:

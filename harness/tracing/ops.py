@@ -2,6 +2,9 @@
 
 import contextlib
 import functools
+import inspect
+import itertools
+import linecache
 import os
 import sys
 import traceback
@@ -121,6 +124,15 @@ def place_of(error: BaseException) -> Place:
         frame for frame in frames[start:] if _is_users(frame.filename) and not frame.filename.startswith("<frozen")
     ]
     return Place("", users[-1].filename, users[-1].lineno) if users else Place()
+
+
+def defined_at(function: Callable[..., Any]) -> Place:
+    code = getattr(inspect.unwrap(getattr(function, "forward", function)), "__code__", None)
+    if not code:
+        return Place()
+    lines = itertools.count(code.co_firstlineno)
+    undecorated = (line for line in lines if not linecache.getline(code.co_filename, line).lstrip().startswith("@"))
+    return Place("", code.co_filename, next(undecorated))
 
 
 def describe(error: BaseException) -> str:

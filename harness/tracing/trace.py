@@ -1,5 +1,7 @@
 """Record one forward pass as a graph of torch calls. Hooks would not do: code that calls `.forward` bypasses them."""
 
+import sys
+import traceback
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -13,12 +15,13 @@ from torch.overrides import TorchFunctionMode
 
 from ..core.case import Case
 from .borrow import Borrowed
-from .graph import Node
+from .graph import Applied, Node
 from .ops import here, in_float64, in_place, leaves, mapped, name_of
 from .spelling import SPELT_OUT, is_fused
 from .steady import without_dropout
 
 QUESTIONS = {"shape", "size", "dim", "ndim", "dtype", "device", "len", "version", "is_floating_point", "requires_grad"}
+APPLY = torch.autograd.Function.apply.__code__
 Call = Callable[[Case], Tensor]
 
 
@@ -48,6 +51,8 @@ class Recorder(TorchFunctionMode):
         self.failing: Node | None = None  # the call that raised, without its result
         self._known: dict[int, tuple[Tensor, int, Node]] = {}  # holding the tensor keeps its id from being reused
         self._within = ""
+        self._tracking = torch.is_grad_enabled()
+        self._applied: Applied | None = None  # the latest
         self._sharing: dict[int, list[Node]] = defaultdict(list)  # by storage, of the first `_indexed` nodes
         self._indexed = 0
         self._writes: dict[int, list[tuple[Node, Tensor]]] = defaultdict(list)  # by storage
@@ -104,9 +109,10 @@ class Recorder(TorchFunctionMode):
         parents = _value_parents(op, tuple(read))
         streams = frozenset().union(*(parent.streams for parent in parents))
         weighty = not streams and any(parent.weighty for parent in parents)
-        place = here(self.paths)
+        place, applied = here(self.paths), self._applying()
         for which, tensor in enumerate(results):
             node = Node(tensor.detach(), 0, op, parents, place, func, *called, which, streams, None, weighty)
+            node.applied = applied
             self._add(tensor, node)
         if dropped:
             self.dropouts.append(self.nodes[-1])
@@ -114,11 +120,22 @@ class Recorder(TorchFunctionMode):
             self._writes[_storage(args[0])].append((self.nodes[-1], args[0].detach()))
         return result
 
+    def _applying(self) -> Applied | None:
+        """The outermost `autograd.Function` that is running. Torch switches gradients off inside one."""
+        if torch.is_grad_enabled() or not self._tracking:
+            return None
+        calls = [frame.f_locals for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code is APPLY]
+        if calls and not (self._applied and self._applied.args is calls[-1]["args"]):
+            self._applied = Applied(calls[-1]["cls"], calls[-1]["args"])
+        return self._applied if calls else None
+
     def _node(self, tensor: Tensor) -> Node:
         _, version, node = self._known.get(id(tensor), (None, 0, None))
         if node is None:
             parameter = tensor if isinstance(tensor, nn.Parameter) else None
             return self._add(tensor, Node(tensor.detach(), 0, parameter=parameter, weighty=parameter is not None))
+        if node.applied:  # its result joins autograd only on the way out
+            node.tracked = tensor.requires_grad
         if version != _version(tensor) and node.parameter is None:
             for write, view in [each for each in self._writes[_storage(tensor)] if each[0].index > node.index]:
                 node = self._written(tensor, node, write, view)

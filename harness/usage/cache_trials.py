@@ -12,7 +12,7 @@ from ..core.causes import Finding
 from ..core.clause import NotRun
 from ..core.compare import difference
 from ..core.usage import Rule, Trial
-from ..tracing.ops import REFUSALS, describe, place_of
+from ..tracing.ops import REFUSALS, defined_at, describe, place_of
 from . import names
 from .cache import Protocol, empty_cache, resets, set_up_cache, spans
 from .cache_blame import Step, blame
@@ -21,7 +21,7 @@ from .cache_runs import Fed, expected_of, fed
 from .cache_search import PROBE, Found
 from .cache_singly import entries_are_kept
 from .listening import Attended, Listener
-from .passes import NotOffered, Passes, defined_at, prefix, same
+from .passes import NotOffered, Passes, prefix, same
 
 SINGLY = (1, 1, 1)
 UNEVEN = (3, 2, 3)

@@ -10,9 +10,10 @@ from torch import Tensor
 from ..core.case import Case
 from ..core.causes import Cause, Finding
 from ..core.usage import Trial
+from ..tracing.ops import defined_at
 from .loop import Layout, Loop, Option, Rows
 from .loop_search import Vocabulary
-from .passes import NotOffered, Passes, defined_at
+from .passes import NotOffered, Passes
 from .script import Head, Script, Scripted
 
 PROMPT, COUNT = 4, 5  # together they fit a context of 8

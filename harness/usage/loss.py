@@ -9,9 +9,9 @@ from torch import Tensor
 from ..calling.convention import SEQUENCE_FIRST, UNBATCHED, Convention
 from ..core.case import Case
 from ..core.causes import Cause, Finding
-from ..tracing.ops import leaves
+from ..tracing.ops import defined_at, leaves
 from . import names
-from .passes import Passes, defined_at, invoked
+from .passes import Passes, invoked
 
 FLAG = names.pattern(r"^(return|compute|with|calc\w*)_loss$")
 

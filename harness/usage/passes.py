@@ -1,9 +1,6 @@
 """The module's own full pass, which is the oracle of its cache, its generation loop and its loss."""
 
-import inspect
-import itertools
-import linecache
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -14,7 +11,6 @@ from torch import Tensor
 from ..calling.convention import UNBATCHED, Convention, Filler
 from ..calling.hints import stated
 from ..core.case import Case, future
-from ..core.causes import Place
 from ..core.clause import NotRun
 from ..core.compare import COARSE, difference
 from ..tracing.borrow import Borrowed
@@ -120,12 +116,3 @@ def invoked(convention: Convention, case: Case, values: Mapping[str, Any]) -> tu
     with Widen(), torch.no_grad():
         output = replace(convention.given(further), function=keeping)(case)
     return by_position(output, case), results[-1]
-
-
-def defined_at(function: Callable[..., Any]) -> Place:
-    code = getattr(inspect.unwrap(getattr(function, "forward", function)), "__code__", None)
-    if not code:
-        return Place()
-    lines = itertools.count(code.co_firstlineno)
-    undecorated = (line for line in lines if not linecache.getline(code.co_filename, line).lstrip().startswith("@"))
-    return Place("", code.co_filename, next(undecorated))

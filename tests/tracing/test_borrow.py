@@ -131,7 +131,7 @@ def test_a_default_eps_is_that_of_the_modules_own_dtype(dtype):
     expected = module(x).double()
     with borrow(module), Widen():
         torch.testing.assert_close(module(x.double()), expected, rtol=0.01, atol=0)
-    with borrow(module, own_eps=False), Widen():
+    with borrow(module, format_1=True), Widen():
         torch.testing.assert_close(module(x.double()), F.rms_norm(x.double(), [4], eps=2**-52))
 
 
