@@ -34,7 +34,8 @@ class Blind:
 
     def read(self, convention: Convention) -> Convention:
         for name in free_arguments(convention):
-            if channel := self._channel(convention, name):
+            channel = self._channel(convention, name)
+            if channel and (not convention.covers(channel) or self._takes_all(convention.given({name: channel}))):
                 convention = convention.given({name: channel})
         return convention
 
@@ -42,6 +43,16 @@ class Blind:
         """As under the right layout they are."""
         first_row = torch.arange(convention.sizes.batch)[:, None] == 0
         return self._moves(convention, convention.case(), "x", first_row, first_row) is False
+
+    def _takes_all(self, convention: Convention) -> bool:
+        """Some modules take one mask in two spellings, and refuse both at once."""
+        self.borrowed.reset()
+        try:
+            with Widen(), torch.no_grad():
+                convention(convention.with_every_mask(convention.case()))
+        except REFUSALS:
+            return False
+        return True
 
     def _channel(self, convention: Convention, name: str) -> Channel | None:
         # The other masks stay neutral, or they would take the credit.

@@ -109,6 +109,23 @@ class Convention:
 
         return Case({stream: draw(stream, width) for stream, width in self.widths.items()}, seed=seed)
 
+    def covers(self, channel: Channel) -> bool:
+        """Whether its mask arguments already carry all that this one would."""
+        same = [each for each in self.channels.values() if each.site == channel.site]
+        padding, pairs = any(each.padding for each in same), any(each.pairs for each in same)
+        return (padding or not channel.padding) and (pairs or not channel.pairs)
+
+    def with_every_mask(self, case: Case) -> Case:
+        """So that all of its mask arguments are passed at once. None of them hides anything."""
+        sizes, channels = case.sizes, self.channels.values()
+
+        def empty(rows: int, site: str) -> Tensor:
+            return torch.zeros(rows, sizes.of(SITES[site][1]), dtype=torch.bool)
+
+        padding = {SITES[each.site][1]: empty(sizes.batch, each.site) for each in channels if each.padding}
+        pairs = {each.site: empty(sizes.of(SITES[each.site][0]), each.site) for each in channels if each.pairs}
+        return case.with_masks(padding, pairs)
+
     def __call__(self, case: Case) -> Tensor:
         if self.layout == UNBATCHED and len(case.x) > 1:
             return torch.cat([self(case.rows([row])) for row in range(len(case.x))])

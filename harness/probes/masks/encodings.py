@@ -15,6 +15,7 @@ from ...tracing.borrow import Borrowed
 from ...tracing.ops import REFUSALS
 from ...tracing.trace import Trace, traced
 from ...wiring.reading import Reading
+from ..crashes import failure, is_deliberate
 from .listener import Answer, Reaction, answers
 
 FOR_CROSS = re.compile(r"cross|memory|encoder|enc_|context|kv_", re.I)
@@ -96,6 +97,12 @@ class Prober:
             return probe
         wider = self.passing(convention, name, channel, self.masked(convention.sizes, channel))
         return wider if wider and wider.rank <= probe.rank else probe
+
+    def refuses_all(self, convention: Convention) -> bool:
+        """Whether it says itself that these masks exclude each other."""
+        case = convention.with_every_mask(self.reading.body_case(convention.sizes))
+        failed = failure(self.borrowed, self.reading.body(convention), case)
+        return failed is not None and is_deliberate(failed[0])
 
     def telling_sizes(self, sizes: Sizes) -> Iterator[Sizes]:
         """Some misplaced masks run only when two sizes happen to be equal."""

@@ -50,7 +50,8 @@ def read_masks(borrowed: Borrowed, reading: Reading, stated_pad_ids: list[int], 
     by_lengths = any(each.axes == "b" for each in search.convention.channels.values())
     sides = ("right",) if by_lengths else search.sides
     padded, paired = frozenset(search.padded), frozenset(search.paired)
-    return Masks(search.convention, padded, paired, sides, tuple(search.idle), True, search.unread, findings)
+    idle = (*search.idle, *search.left_out)
+    return Masks(search.convention, padded, paired, sides, idle, True, search.unread, findings)
 
 
 def _from_outputs(borrowed: Borrowed, reading: Reading, heads: int | None) -> Masks:
@@ -73,6 +74,7 @@ class _Search:
     padded: set[str] = field(default_factory=set)
     paired: set[str] = field(default_factory=set)
     idle: list[str] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)  # second spellings of a mask, refused beside the first
     sides: tuple[str, ...] = SIDES
     unread: bool = False
 
@@ -160,11 +162,15 @@ class _Search:
         channel = replace(probe.channel, causal=probe.channel.pairs and bool(probe.having(Reaction.DROPS_CAUSAL)))
         if len(sites) > 1:  # [query, key] cannot mean the same to two attentions
             channel = replace(channel, pairs=False)
+        fits = probe.sizes == self.prober.reading.body_case(self.convention.sizes).sizes
+        joined = self.convention.given({name: channel})
+        if fits and self.convention.covers(channel) and self.prober.refuses_all(joined):
+            self.left_out.append(name)
+            return
         self.padded |= sites if channel.padding else set()
         self.paired |= sites if channel.pairs else set()
-        # A mask that runs only at telling sizes cannot be passed to the clauses.
-        if probe.sizes == self.prober.reading.body_case(self.convention.sizes).sizes:
-            self.convention = self.convention.given({name: channel})
+        if fits:  # a mask that runs only at telling sizes cannot be passed to the clauses
+            self.convention = joined
 
     def _share_out(self) -> None:
         """Where one argument is for padding alone, the other one carries the query-by-key mask alone."""
