@@ -8,15 +8,15 @@ from .calling.hints import Hints, stated_pad_ids
 from .core.causes import Finding
 from .core.evidence import Evidence
 from .core.usage import Usage
+from .laws.usage.examine import examine_usage, prepared
 from .probes.masks.causality import causality
 from .probes.masks.read import Masks, read_masks
 from .probes.observations import is_worth_probing, observations
 from .probes.sizes import size_faults, takes_any_length
 from .probes.stress.run import stress
+from .reading.wiring.choice import best_reading
+from .reading.wiring.reading import Reading
 from .tracing.borrow import Borrowed
-from .usage.examine import examine_usage, prepared
-from .wiring.choice import best_reading
-from .wiring.reading import Reading
 
 
 @dataclass(frozen=True)

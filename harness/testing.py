@@ -8,11 +8,11 @@ from typing import Any
 import pytest
 
 from . import runner
-from .commands.build import build
-from .commands.checking import Run, check_target, held_to
 from .reports import terminal
 from .reports.data import ACCEPTED, Data, faults, own, worst
 from .reports.wording import visible
+from .targets.build import build
+from .targets.checking import Run, check_target, held_to
 
 VERDICT = "verdict"
 TIMEOUT = 300  # seconds, as in the command

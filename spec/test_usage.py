@@ -1,6 +1,6 @@
 """A cache, a generation loop and a loss, each held to the module's own full pass.
 
-Each experiment is made once, in `harness/usage/`, which also names the cause of a difference.
+Each experiment is made once, in `harness/laws/usage/`, which also names the cause of a difference.
 """
 
 from functools import partial

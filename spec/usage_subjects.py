@@ -11,8 +11,8 @@ from transformer_spec.core.subject import Subject
 from transformer_spec.impl import modern
 from transformer_spec.impl.dictionary import PAD
 from transformer_spec.impl.modern.sampling import beam_search, sample
+from transformer_spec.laws.usage.examine import examine_usage
 from transformer_spec.tracing.borrow import borrow
-from transformer_spec.usage.examine import examine_usage
 
 WORDS = 31
 

@@ -13,9 +13,9 @@ from typer import Argument, Option
 from ..reports import terminal
 from ..reports.data import EXIT_CODES, VERSION, Data, without_pictures, worst
 from ..reports.wording import rows, some, visible
-from .checking import Run, check_all, held_to
-from .errors import TargetError
-from .loading.folders import PASSED_OVER, SUFFIXES
+from ..targets.checking import Run, check_all, held_to
+from ..targets.errors import TargetError
+from ..targets.loading.folders import PASSED_OVER, SUFFIXES
 from .options import Allow, Heads, Kind, PadId, Timeout
 from .outputs import Outputs
 from .screen import fail, show, width

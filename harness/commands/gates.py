@@ -8,8 +8,8 @@ import typer
 from typer import Argument, Option
 
 from ..comparing.result import EXIT_CODES, NOT_CHECKED, UNCHECKED, Result
-from .errors import TargetError
-from .isolation import Stopped, isolated
+from ..targets.errors import TargetError
+from ..targets.isolation import Stopped, isolated
 from .options import Allow, Heads, PadId, Target, Timeout
 from .outputs import Outputs
 from .screen import fail, show, width

@@ -13,9 +13,10 @@ from ..comparing.gate import recording, verification
 from ..comparing.result import Result, Unusable
 from ..comparing.transfer import transferring
 from ..reports.data import Data
-from . import pretrained, weight_files
-from .errors import describe
-from .resolve import resolve
+from ..targets import pretrained
+from ..targets.errors import describe
+from ..targets.resolve import resolve
+from . import weight_files
 
 Targets = Sequence[tuple[str, Path | None]]  # each with the file of its weights, if it has one
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ..reports.data import Data, by_submission
 from ..reports.sheet import page_names, sheet
-from .errors import TargetError
+from ..targets.errors import TargetError
 
 
 @dataclass(frozen=True)

@@ -12,16 +12,16 @@ from torch import Tensor
 from ..calling.tokens import lookup
 from ..core.case import Case, blocked
 from ..core.formula import Attention
-from ..parts.attention.read import MISREAD
-from ..parts.axes import canonical
-from ..parts.cuts import cut
-from ..parts.part import Part
 from ..probes.dropout import training
 from ..probes.subject import widened_gradients
+from ..reading.parts.attention.read import MISREAD
+from ..reading.parts.axes import canonical
+from ..reading.parts.cuts import cut
+from ..reading.parts.part import Part
+from ..reading.wiring.ends import front_of
 from ..tracing.ops import Widen
 from ..tracing.steady import Steady
 from ..tracing.trace import Trace, traced
-from ..wiring.ends import front_of
 from . import roles
 from .side import Side
 from .sketch import pattern, sketch

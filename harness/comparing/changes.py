@@ -11,9 +11,9 @@ from ..calling.calls import runs
 from ..calling.channel import ADDITIVE, BLOCKED
 from ..core.compare import COARSE, difference
 from ..core.needs import Need
+from ..laws.usage.examine import fingerprint
 from ..reports.wording import some
 from ..tracing.ops import REFUSALS
-from ..usage.examine import fingerprint
 from . import calls, matching, roles, rows
 from .comparison import Comparison
 from .differences import gone

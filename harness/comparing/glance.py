@@ -11,7 +11,7 @@ from ..calling.hints import Hints, stated_pad_ids
 from ..core.case import Sizes
 from ..core.causes import one_per_cause
 from ..core.compare import difference
-from ..parts.attention.read import MISREAD
+from ..laws.usage.prepare import prepared
 from ..probes.behaviour import dropout_in_eval
 from ..probes.masks.read import read_masks
 from ..probes.observations import is_worth_probing
@@ -19,11 +19,11 @@ from ..probes.parameters import shared
 from ..probes.sizes import lengths_to_try
 from ..probes.stress.departures import with_what_length_shows
 from ..probes.subject import widened
+from ..reading.parts.attention.read import MISREAD
+from ..reading.wiring.choice import best_reading
+from ..reading.wiring.formula import design_of, slots_of
+from ..reading.wiring.reading import Reading, wiring_of
 from ..tracing.borrow import Borrowed
-from ..usage.prepare import prepared
-from ..wiring.choice import best_reading
-from ..wiring.formula import design_of, slots_of
-from ..wiring.reading import Reading, wiring_of
 
 ROUNDING = 1e-4  # what float32 frequencies may do to a long call
 

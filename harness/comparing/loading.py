@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..core.formula import Attention
 from ..core.weights import Slot
-from ..parts.attention.rotary import Rotary
+from ..reading.parts.attention.rotary import Rotary
 from .comparison import Comparison, outcome_of
 from .matching import name_in, value_of
 from .result import Difference

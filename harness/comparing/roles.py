@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from ..calling.tokens import lookup
 from ..core.weights import Slot
-from ..parts.projection import as_projection
+from ..reading.parts.projection import as_projection
+from ..reading.wiring.formula import slots_of
+from ..reading.wiring.reading import Reading
 from ..tracing.borrow import Borrowed
 from ..tracing.graph import Node, ancestors
-from ..wiring.formula import slots_of
-from ..wiring.reading import Reading
 
 Slots = dict[str, Slot]
 Named = Mapping[str, Tensor]

@@ -16,13 +16,13 @@ from ..calling.convention import Convention
 from ..calling.hints import BadHint, Hints
 from ..core.case import SITES
 from ..core.weights import Slot, members, randomise
+from ..reading.wiring.reading import Reading
 from ..runner import as_module, name_of, size_of
 from ..tracing.borrow import HALVES, Borrowed, borrow
 from ..tracing.graph import ancestors
 from ..tracing.ops import REFUSALS, describe
 from ..tracing.trace import Trace
 from ..tracing.wrappers import stand_ins
-from ..wiring.reading import Reading
 from .result import Unusable
 from .roles import Named, Slots, by_role, held, in_buffers, weights_of
 

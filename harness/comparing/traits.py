@@ -8,24 +8,24 @@ import torch
 
 from ..core.causes import Cause, Place
 from ..core.formula import Attention, Norm, Step
-from ..parts.attention.bias import ALIBI, BY_DISTANCE, DistanceBias, Slopes
-from ..parts.attention.cut import AttentionCut
-from ..parts.attention.mask import WINDOW
-from ..parts.attention.packing import LATENT, ThroughLatent
-from ..parts.attention.qk_norm import CLIPPED, QK_NORM, WORDS, Clip, HeadNorm
-from ..parts.attention.rotary import ROTARY, Rotary
-from ..parts.attention.rotary_causes import _frequencies
-from ..parts.attention.scores import CAPPED, OTHER_SCALE, SCALE, Cap
-from ..parts.cuts import ACTIVATIONS
-from ..parts.feedforward.activation import name_of
-from ..parts.feedforward.experts import Experts
-from ..parts.norm.read import name_of_norm
-from ..parts.part import Part, Sort, line_of
+from ..reading.parts.attention.bias import ALIBI, BY_DISTANCE, DistanceBias, Slopes
+from ..reading.parts.attention.cut import AttentionCut
+from ..reading.parts.attention.mask import WINDOW
+from ..reading.parts.attention.packing import LATENT, ThroughLatent
+from ..reading.parts.attention.qk_norm import CLIPPED, QK_NORM, WORDS, Clip, HeadNorm
+from ..reading.parts.attention.rotary import ROTARY, Rotary
+from ..reading.parts.attention.rotary_causes import _frequencies
+from ..reading.parts.attention.scores import CAPPED, OTHER_SCALE, SCALE, Cap
+from ..reading.parts.cuts import ACTIVATIONS
+from ..reading.parts.feedforward.activation import name_of
+from ..reading.parts.feedforward.experts import Experts
+from ..reading.parts.norm.read import name_of_norm
+from ..reading.parts.part import Part, Sort, line_of
+from ..reading.wiring.causes import MULTIPLIED, PARALLEL, READS_EARLY
+from ..reading.wiring.encodings import Encoding
+from ..reading.wiring.reading import Reading
 from ..reports.wording import count
 from ..tracing.graph import ancestors, replay
-from ..wiring.causes import MULTIPLIED, PARALLEL, READS_EARLY
-from ..wiring.encodings import Encoding
-from ..wiring.reading import Reading
 
 COVERED = {SCALE.id}  # faults that a trait says as well, and with both sides' numbers
 SIDE_BY_SIDE = {PARALLEL.id, READS_EARLY.id}  # one function, whether it is written as a design or as a slip

@@ -48,6 +48,7 @@ class Finding:
     places: list[Place]
     stages: list[str]
     consequences: list[str] = field(default_factory=list)
+    clause: str | None = None  # the id of the failing clause that shows it
     picture: tuple[Tensor, Tensor] | None = None  # expected and actual, [position, feature]
 
     @property

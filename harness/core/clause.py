@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, TypeVar
 
+from .causes import Finding
 from .needs import Need as Need
 
 ATTENTION = ("attention",)
@@ -22,6 +23,22 @@ MASK, ROTARY = ("mask",), ("rotary",)
 
 class NotRun(Exception):
     """Raised by a clause that finds out only on the way that it does not apply. The message says why."""
+
+
+class Broken(AssertionError):
+    """Raised by a clause whose experiment fails, with the findings that say why."""
+
+    def __init__(self, *findings: Finding) -> None:
+        super().__init__(" ".join(f"{each.summary} {each.evidence}".strip() for each in findings))
+        self.findings = findings
+
+
+class Undecided(NotRun):
+    """Raised by a clause that tried its experiment and cannot interpret the result. That is never a pass."""
+
+    def __init__(self, finding: Finding) -> None:
+        super().__init__(finding.summary)
+        self.finding = finding
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import pkgutil
 
 from ..core.causes import Cause
 
-FOLDERS = "core", "calling", "parts", "wiring", "probes", "usage", "judging"
+FOLDERS = "core", "calling", "laws", "reading", "probes", "judging"
 
 
 def all_causes() -> dict[str, Cause]:

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping
 from ..analysis import Analysis
 from ..calling.hints import stated
 from ..core.case import SITES
-from ..parts.attention.cut import AttentionCut
-from ..parts.part import Part, Sort
 from ..probes.masks.causality import is_causal
-from ..wiring.blocks import Walk
-from ..wiring.reading import Reading
+from ..reading.parts.attention.cut import AttentionCut
+from ..reading.parts.part import Part, Sort
+from ..reading.wiring.blocks import Walk
+from ..reading.wiring.reading import Reading
 from .subjects import Subjects
 
 ROLES = {"x": "query", "memory": "key", "value": "value"}, {"x": "target", "memory": "source", "value": "source"}

@@ -14,14 +14,14 @@ from ..core.compare import COARSE, tolerance_for
 from ..core.design import Design
 from ..core.formula import Attention, Sinusoid
 from ..core.subject import Subject
-from ..parts.feedforward.experts_cut import ExpertsCut
-from ..parts.fit import changed
 from ..probes.masks.read import Masks
 from ..probes.measures import measured, mixtures
 from ..probes.parameters import UNUSED, idle_parameters
 from ..probes.subject import knows_places, layers_subject, model_subject, widened, widened_gradients
-from ..wiring.encodings import Encoding
-from ..wiring.formula import design_of, slots_of
+from ..reading.parts.feedforward.experts_cut import ExpertsCut
+from ..reading.parts.fit import changed
+from ..reading.wiring.encodings import Encoding
+from ..reading.wiring.formula import design_of, slots_of
 
 
 @dataclass(frozen=True)

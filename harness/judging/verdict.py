@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ..analysis import Analysis
 from ..core.causes import Finding, one_per_cause
-from ..core.clause import Clause, NotRun
+from ..core.clause import Broken, Clause, NotRun, Undecided
 from ..core.subject import Subject
 from ..probes.alone.calls import Alone
 from ..probes.masks.causes import UNREAD
@@ -111,6 +111,12 @@ def _run(borrowed: Borrowed, clause: Clause, subject: Subject, findings: list[Fi
     borrowed.reset()
     try:
         clause.function(subject, subject.case())
+    except Broken as broken:
+        findings += [replace(finding, clause=clause.id) for finding in broken.findings]
+        return "failed", str(broken)
+    except Undecided as undecided:
+        findings.append(undecided.finding)
+        return "not run", str(undecided)
     except NotRun as reason:
         return "not run", str(reason)
     except REFUSALS as error:

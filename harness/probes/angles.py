@@ -11,7 +11,7 @@ from torch import Tensor
 from ..calling.convention import Convention
 from ..core.case import Sizes
 from ..core.causes import Cause, Finding, Place
-from ..parts.attention.rotary_causes import LOW_PRECISION as ROTARY
+from ..reading.parts.attention.rotary_causes import LOW_PRECISION as ROTARY
 from ..tracing.borrow import Borrowed
 from ..tracing.ops import here, leaves
 from .origins import Origins, Rounding

@@ -8,7 +8,7 @@ import torch
 from ..calling.hints import submodules
 from ..core.case import Case
 from ..core.causes import Cause, Finding
-from ..parts.cuts import cut
+from ..reading.parts.cuts import cut
 from ..tracing.borrow import Borrowed
 from ..tracing.graph import Node, between, descendants, piece, rerun
 from ..tracing.ops import REFUSALS, Widen

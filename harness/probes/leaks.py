@@ -8,7 +8,7 @@ from torch import Tensor
 from ..core.case import Case
 from ..core.causes import Cause, Place
 from ..core.compare import EXACT, difference
-from ..parts.axes import canonical
+from ..reading.parts.axes import canonical
 from ..tracing.borrow import Borrowed
 from ..tracing.graph import ancestors
 from ..tracing.steady import Steady

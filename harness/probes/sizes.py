@@ -12,11 +12,11 @@ from ..calling.hints import stated
 from ..calling.search import distinct_sizes
 from ..core.case import Sizes
 from ..core.causes import Cause, Finding
-from ..parts.part import Sort
+from ..reading.parts.part import Sort
+from ..reading.wiring.reading import Reading
 from ..tracing.borrow import Borrowed
 from ..tracing.ops import REFUSALS, Widen, describe, place_of
 from ..tracing.trace import traced
-from ..wiring.reading import Reading
 from .crashes import failure, is_deliberate, own_mistake
 from .masks.read import causal_sites
 

@@ -10,8 +10,8 @@ import torch
 from page import samples
 
 from transformer_spec import runner
-from transformer_spec.commands import checking
-from transformer_spec.commands.isolation import Stopped
+from transformer_spec.targets import checking
+from transformer_spec.targets.isolation import Stopped
 
 
 @pytest.fixture

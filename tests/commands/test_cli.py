@@ -9,8 +9,8 @@ from commands.support import COMMAND, invoke, reports
 from page import samples
 
 from transformer_spec import runner
-from transformer_spec.commands import checking
 from transformer_spec.judging.causes import all_causes
+from transformer_spec.targets import checking
 
 MODELS = """
 from torch import nn

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from commands.support import ATTENTION, COMMAND, HEAD, notebook, reports
 
-from transformer_spec.commands.isolation import Stopped, isolated
+from transformer_spec.targets.isolation import Stopped, isolated
 
 JOB = "import os, sys, time\ndef run(code):\n  exec(code)\n  yield vars(os).get('mark')\n"
 
@@ -47,15 +47,15 @@ def test_a_job_that_dies_or_hangs_is_stopped_at_its_line(run, code, timeout, mes
 
 
 def test_a_job_that_switches_its_timer_off_is_still_stopped(run, monkeypatch):
-    monkeypatch.setattr("transformer_spec.commands.isolation.GRACE", 0)
+    monkeypatch.setattr("transformer_spec.targets.isolation.GRACE", 0)
     with pytest.raises(Stopped, match="did not finish"):
         run("import faulthandler; faulthandler.cancel_dump_traceback_later(); time.sleep(1000)", 1)
 
 
 def test_without_fork_each_job_has_a_fresh_process(run, write, monkeypatch):
-    site = write("site/sitecustomize.py", "import transformer_spec.commands.server as s; s.FORKS = False")
+    site = write("site/sitecustomize.py", "import transformer_spec.targets.server as s; s.FORKS = False")
     monkeypatch.setenv("PYTHONPATH", str(Path(site).parent.resolve()))
-    monkeypatch.setattr("transformer_spec.commands.isolation.IDLE", [])
+    monkeypatch.setattr("transformer_spec.targets.isolation.IDLE", [])
     assert [run("os.mark = os.getppid()"), run("")] == [[os.getpid()], [None]]
     with pytest.raises(Stopped, match="It stood at"):
         run("time.sleep(1000)", 1)

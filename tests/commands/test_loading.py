@@ -8,8 +8,8 @@ import pytest
 import torch
 from commands.support import ATTENTION, HEAD, UNSCALED, invoke, module, notebook, reports
 
-from transformer_spec.commands.loading import folders, program
-from transformer_spec.commands.loading.project import opened
+from transformer_spec.targets.loading import folders, program
+from transformer_spec.targets.loading.project import opened
 
 KEEPS = module("Net", "", "self.value = value")
 
@@ -212,5 +212,5 @@ def test_a_saved_model_of_transformers_is_loaded_with_its_weights(write, checked
 
 
 def test_without_transformers_the_extra_is_named(checked, monkeypatch):
-    monkeypatch.setattr("transformer_spec.commands.pretrained.find_spec", lambda name: None)
+    monkeypatch.setattr("transformer_spec.targets.pretrained.find_spec", lambda name: None)
     assert "pip install 'transformer-spec[hf]'" in reports("hf:saved")[0]["error"]

@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 from transformer_spec import impl
-from transformer_spec.commands.build import build
-from transformer_spec.commands.errors import TargetError, describe
-from transformer_spec.commands.sizes import guess
-from transformer_spec.commands.targets import classes, evaluate, load, split
+from transformer_spec.targets.build import build
+from transformer_spec.targets.errors import TargetError, describe
+from transformer_spec.targets.sizes import guess
+from transformer_spec.targets.target import classes, evaluate, load, split
 
 NET = "from torch import nn\nclass Net(nn.Module): pass\n"
 

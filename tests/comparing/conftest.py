@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from transformer_spec import cli
 from transformer_spec.commands import gates
-from transformer_spec.commands.isolation import Stopped
+from transformer_spec.targets.isolation import Stopped
 
 
 @pytest.fixture

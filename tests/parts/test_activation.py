@@ -9,7 +9,7 @@ from modern.feedforward import ReluSquared, SiluDivides
 
 from tools.pairs import faults_in
 from transformer_spec import check
-from transformer_spec.parts.feedforward.activation import SAMPLES, explain_activation
+from transformer_spec.reading.parts.feedforward.activation import SAMPLES, explain_activation
 
 CAUSE = "feedforward.silu-divides"
 ENTRY = next(entry for entry in FAULTS if entry.part is SiluDivides)

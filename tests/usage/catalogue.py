@@ -9,8 +9,8 @@ from transformer_spec.calling.channel import ATTEND, Channel
 from transformer_spec.calling.convention import Convention
 from transformer_spec.calling.hints import Hints
 from transformer_spec.calling.search import signature_of
+from transformer_spec.laws.usage.examine import examine_usage, prepared
 from transformer_spec.tracing.borrow import borrow
-from transformer_spec.usage.examine import examine_usage, prepared
 from usage import caches, loops, losses
 from usage.decoder import WIDTH, WORDS, Attention, Layer, Plain, Tuples
 

@@ -8,10 +8,10 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from transformer_spec import check
 from transformer_spec.calling.hints import Hints
 from transformer_spec.core.usage import Rule
+from transformer_spec.laws.usage.examine import examine_usage, fingerprint, prepared
 from transformer_spec.spec.examples import USUAL
 from transformer_spec.spec.usage_subjects import SUBJECTS
 from transformer_spec.tracing.borrow import borrow
-from transformer_spec.usage.examine import examine_usage, fingerprint, prepared
 from usage import caches, loops, losses
 from usage.catalogue import convention_of, examined
 from usage.decoder import Plain, Tuples

@@ -11,7 +11,7 @@ from ...core.case import Case, Sizes, additive, future
 from ...core.causes import Finding, Place
 from ...core.formula import softmax
 from ...core.subject import Subject
-from ...parts.attention.mask import CAUSAL_SHAPE, FIRM, MISSHAPEN, WEAK_FILL
+from ...reading.parts.attention.mask import CAUSAL_SHAPE, FIRM, MISSHAPEN, WEAK_FILL
 from ...tracing.borrow import Borrowed
 from ...tracing.ops import REFUSALS, Widen
 from ..masks.causes import JOINED, QUERY_AXIS

@@ -15,9 +15,9 @@ from ...calling.tables import AXES, SPREADS, angles
 from ...core.case import Case
 from ...core.measured import Measured
 from ...core.subject import Subject
-from ...parts.attention import rotary_causes
-from ...parts.attention.rotary import read_rotary
-from ...parts.part import Unknown, line_of
+from ...reading.parts.attention import rotary_causes
+from ...reading.parts.attention.rotary import read_rotary
+from ...reading.parts.part import Unknown, line_of
 from ...tracing.borrow import Borrowed
 from ...tracing.graph import between, piece
 from ...tracing.ops import REFUSALS

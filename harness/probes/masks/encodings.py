@@ -10,11 +10,11 @@ from torch import Tensor
 from ...calling.channel import ATTEND, BLOCKED, CODES, FULL, PADDING, PAIRS, Channel
 from ...calling.convention import Convention
 from ...core.case import SITES, Case, Sizes, blocked, draw_padding, draw_pairs
-from ...parts.attention.read import site_of
+from ...reading.parts.attention.read import site_of
+from ...reading.wiring.reading import Reading
 from ...tracing.borrow import Borrowed
 from ...tracing.ops import REFUSALS
 from ...tracing.trace import Trace, traced
-from ...wiring.reading import Reading
 from ..crashes import failure, is_deliberate
 from .listener import Answer, Reaction, answers
 

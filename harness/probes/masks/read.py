@@ -9,11 +9,11 @@ from ...calling.convention import NONE, Convention
 from ...core.case import SIDES, SITES
 from ...core.causes import Cause, Finding
 from ...core.formula import Attention
-from ...parts.attention.mask import INVERTED
-from ...parts.attention.read import site_of
-from ...parts.part import Deviation
+from ...reading.parts.attention.mask import INVERTED
+from ...reading.parts.attention.read import site_of
+from ...reading.parts.part import Deviation
+from ...reading.wiring.reading import Reading
 from ...tracing.borrow import Borrowed
-from ...wiring.reading import Reading
 from ..behaviour import fill_thrown_away
 from ..crashes import refuses_every_mask
 from . import causes

@@ -9,8 +9,8 @@ from ...calling.convention import UNBATCHED
 from ...core.case import Case, Sizes
 from ...core.causes import Finding
 from ...core.compare import tolerance_for
+from ...reading.wiring.reading import Reading
 from ...tracing.borrow import Borrowed
-from ...wiring.reading import Reading
 from ..masks.read import Masks
 from ..sizes import lengths_to_try
 from ..subject import layers_subject

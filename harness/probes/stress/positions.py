@@ -10,8 +10,8 @@ from torch import Tensor
 from ...core.case import Case
 from ...core.causes import Finding
 from ...core.subject import Subject
+from ...reading.wiring.encodings import Encoding
 from ...tracing.borrow import Borrowed
-from ...wiring.encodings import Encoding
 from ..leaks import steadily
 from ..subject import widened
 from .conditions import Condition, departs, try_under

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from ...calling.calls import runs_at
 from ...calling.convention import UNBATCHED
 from ...core.causes import Finding
+from ...reading.wiring.reading import Reading
 from ...tracing.borrow import Borrowed
-from ...wiring.reading import Reading
 from ..masks.read import Masks
 from ..sizes import ONE_POSITION
 from ..subject import layers_subject
