@@ -9,11 +9,11 @@ from .core.causes import Finding
 from .core.evidence import Evidence
 from .core.usage import Usage
 from .laws.usage.examine import examine_usage, prepared
-from .probes.masks.causality import causality
-from .probes.masks.read import Masks, read_masks
-from .probes.observations import is_worth_probing, observations
-from .probes.sizes import size_faults, takes_any_length
-from .probes.stress.run import stress
+from .reading.conditions.run import stress
+from .reading.masks.causality import causality
+from .reading.masks.read import Masks, read_masks
+from .reading.observations import is_worth_probing, observations
+from .reading.sizes import size_faults, takes_any_length
 from .reading.wiring.choice import best_reading
 from .reading.wiring.reading import Reading
 from .tracing.borrow import Borrowed

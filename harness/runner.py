@@ -16,8 +16,8 @@ from .core.weights import members
 from .judging.clauses import clauses as clauses
 from .judging.failures import CRASH
 from .judging.verdict import judge, judge_alone, unread, waive
-from .probes.alone.read import read_alone
-from .probes.crashes import own_mistake
+from .reading.alone.read import read_alone
+from .reading.crashes import own_mistake
 from .reports.report import Report
 from .tracing.borrow import Borrowed, borrow
 from .tracing.exclusive import exclusive

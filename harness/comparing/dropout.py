@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..probes.dropout import training
+from ..reading.dropout import training
 from ..tracing.borrow import Borrowed
 from ..tracing.ops import DROPOUTS, REFUSALS, Widen, name_of
 from ..tracing.spelling import PACKED_ATTENTION

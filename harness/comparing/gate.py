@@ -14,7 +14,7 @@ from .. import runner
 from ..analysis import Analysis, analyse
 from ..calling.hints import Hints
 from ..judging.verdict import judge, judge_alone
-from ..probes.alone.read import read_alone
+from ..reading.alone.read import read_alone
 from ..reports.wording import count
 from ..tracing.borrow import Borrowed
 from ..tracing.exclusive import exclusive

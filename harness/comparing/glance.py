@@ -11,15 +11,15 @@ from ..calling.hints import Hints, stated_pad_ids
 from ..core.case import Sizes
 from ..core.causes import one_per_cause
 from ..core.compare import difference
+from ..laws.behaviour import dropout_in_eval
 from ..laws.usage.prepare import prepared
-from ..probes.behaviour import dropout_in_eval
-from ..probes.masks.read import read_masks
-from ..probes.observations import is_worth_probing
-from ..probes.parameters import shared
-from ..probes.sizes import lengths_to_try
-from ..probes.stress.departures import with_what_length_shows
-from ..probes.subject import widened
+from ..reading.conditions.departures import with_what_length_shows
+from ..reading.masks.read import read_masks
+from ..reading.observations import is_worth_probing
+from ..reading.parameters import shared
 from ..reading.parts.attention.read import MISREAD
+from ..reading.sizes import lengths_to_try
+from ..reading.subject import widened
 from ..reading.wiring.choice import best_reading
 from ..reading.wiring.formula import design_of, slots_of
 from ..reading.wiring.reading import Reading, wiring_of

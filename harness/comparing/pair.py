@@ -12,8 +12,8 @@ from torch.nn.parameter import is_lazy
 from ..calling.calls import runs_at
 from ..calling.hints import Hints
 from ..core.case import Sizes
-from ..probes import sizes
-from ..probes.subject import knows_places
+from ..reading import sizes
+from ..reading.subject import knows_places
 from ..runner import _progress, as_module, name_of, size_of
 from ..tracing.wrappers import stand_ins
 from . import matching, roles

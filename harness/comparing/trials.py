@@ -9,8 +9,8 @@ from torch import Tensor
 from ..calling.convention import Convention
 from ..calling.hints import stated_pad_ids
 from ..core.case import SIDES, Case, Sizes, blocked, draw_padding, draw_pairs, future
-from ..probes.masks.causality import is_causal
-from ..probes.sizes import lengths_to_try
+from ..reading.masks.causality import is_causal
+from ..reading.sizes import lengths_to_try
 from .side import Side
 
 MASKS = {

@@ -5,7 +5,7 @@ import pkgutil
 
 from ..core.causes import Cause
 
-FOLDERS = "core", "calling", "laws", "reading", "probes", "judging"
+FOLDERS = "core", "calling", "laws", "reading", "judging"
 
 
 def all_causes() -> dict[str, Cause]:

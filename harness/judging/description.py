@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from ..analysis import Analysis
 from ..calling.hints import stated
 from ..core.case import SITES
-from ..probes.masks.causality import is_causal
+from ..reading.masks.causality import is_causal
 from ..reading.parts.attention.cut import AttentionCut
 from ..reading.parts.part import Part, Sort
 from ..reading.wiring.blocks import Walk

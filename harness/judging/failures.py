@@ -10,10 +10,10 @@ from ..core.case import Sizes
 from ..core.causes import UNEXPLAINED, Cause, Finding
 from ..core.compare import difference
 from ..core.subject import Subject
-from ..probes import behaviour, gradients
-from ..probes.leaks import READS_AHEAD
-from ..probes.parameters import TRANSIENT
-from ..probes.stress.conditions import CONDITIONAL
+from ..laws import behaviour, gradients
+from ..reading.conditions.conditions import CONDITIONAL
+from ..reading.leaks import READS_AHEAD
+from ..reading.parameters import TRANSIENT
 
 FINITE_FILL = Cause(
     "mask.finite-fill",

@@ -14,12 +14,12 @@ from ..core.compare import COARSE, tolerance_for
 from ..core.design import Design
 from ..core.formula import Attention, Sinusoid
 from ..core.subject import Subject
-from ..probes.masks.read import Masks
-from ..probes.measures import measured, mixtures
-from ..probes.parameters import UNUSED, idle_parameters
-from ..probes.subject import knows_places, layers_subject, model_subject, widened, widened_gradients
+from ..reading.masks.read import Masks
+from ..reading.measures import measured, mixtures
+from ..reading.parameters import UNUSED, idle_parameters
 from ..reading.parts.feedforward.experts_cut import ExpertsCut
 from ..reading.parts.fit import changed
+from ..reading.subject import knows_places, layers_subject, model_subject, widened, widened_gradients
 from ..reading.wiring.encodings import Encoding
 from ..reading.wiring.formula import design_of, slots_of
 

@@ -7,9 +7,9 @@ from ..analysis import Analysis
 from ..core.causes import Finding, one_per_cause
 from ..core.clause import Broken, Clause, NotRun, Undecided
 from ..core.subject import Subject
-from ..probes.alone.calls import Alone
-from ..probes.masks.causes import UNREAD
-from ..probes.precision import own_precision
+from ..laws.precision import own_precision
+from ..reading.alone.calls import Alone
+from ..reading.masks.causes import UNREAD
 from ..reports.report import Outcome, Report
 from ..tracing.borrow import Borrowed
 from ..tracing.ops import REFUSALS, describe, place_of

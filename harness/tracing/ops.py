@@ -49,7 +49,7 @@ NARROW = (torch.float32, torch.float16, torch.bfloat16, torch.complex64)
 # What `rms_norm` takes for eps=None in the dtype that the borrowed module came in. None leaves it to torch.
 DEFAULT_EPS: ContextVar[float | None] = ContextVar("default_eps", default=None)
 # Frames that never hold the user's mistake.
-FOLDERS = "core", "tracing", "calling", "laws", "reading", "probes", "comparing"
+FOLDERS = "core", "tracing", "calling", "laws", "reading", "comparing"
 HARNESS = tuple(f"{Path(__file__).parents[1] / name}{os.sep}" for name in FOLDERS)
 PLUMBING = (f"{Path(torch.__file__).parent}{os.sep}", *HARNESS)
 

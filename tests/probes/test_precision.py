@@ -13,7 +13,7 @@ from torch import nn
 
 from transformer_spec import check
 from transformer_spec.calling.convention import Convention
-from transformer_spec.probes.precision import own_precision
+from transformer_spec.laws.precision import own_precision
 from transformer_spec.tracing.borrow import borrow
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ....core.causes import Cause, design
 from ....core.formula import Step, Weights
+from ....laws.angles import ROTARY_PRECISION
 from ....tracing.graph import Node
 from ....tracing.origins import Origins
 from ..part import Deviation, Found, Unknown
@@ -191,7 +192,7 @@ def _speeds(turns: Tensor, tolerance: float) -> Tensor:
         return (first + slips).mean((0, 2))
     angles = first.abs() * torch.arange(1, turns.shape[2])[:, None]
     if bool((slips.cumsum(2).abs() <= angles / 100 + tolerance).all()):
-        raise Fault(causes.LOW_PRECISION)
+        raise Fault(ROTARY_PRECISION)
     start = int((slips.abs() > tolerance).any(0).any(0).any(-1).nonzero()[0]) + 1
     raise Fault(causes.UNEVEN, f"from position {start} on")
 

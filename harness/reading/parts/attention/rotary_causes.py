@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ....core.causes import Cause
+from ....laws.angles import ROTARY_PRECISION
 from ....tracing.graph import Node
 from ..fit import roundest
 from ..part import Deviation
@@ -46,14 +47,6 @@ ON_VALUES = _cause(
     "The rotary step turns the values too, so a result depends on where in the sentence it stands.",
     "Rotate queries and keys only.",
 )
-LOW_PRECISION = Cause(
-    "rotary.low-precision",
-    "Rotary positions or angles are computed in low precision, in {float16 or bfloat16}.",
-    "Positions, frequencies and their product need float32. Only the cosines and sines may be rounded.",
-    "Compute the angles in float32, and keep the frequencies out of the model's cast.",
-    at=("mul",),
-    local=True,
-)
 
 
 def rounded_frequencies(frequencies: Tensor, nodes: Sequence[Node]) -> Iterator[Deviation]:
@@ -62,7 +55,7 @@ def rounded_frequencies(frequencies: Tensor, nodes: Sequence[Node]) -> Iterator[
     for dtype in (torch.bfloat16, torch.float16) if not torch.allclose(plain, plain.round()) else ():
         if torch.allclose(frequencies.to(dtype).double(), frequencies, rtol=1e-9, atol=1e-14):
             detail = f"{str(dtype).removeprefix('torch.')}: the table of frequencies is rounded to it"
-            yield Deviation(LOW_PRECISION, detail, {}, nodes, "Observed: that type holds each of them exactly.")
+            yield Deviation(ROTARY_PRECISION, detail, {}, nodes, "Observed: that type holds each of them exactly.")
             return
 
 

@@ -13,16 +13,16 @@ from ..core.formula import Attention
 from ..core.measured import Measured
 from ..core.subject import Subject
 from ..core.weights import members
-from ..reading.parts.attention.read import site_of
-from ..reading.parts.feedforward.experts_cut import ExpertsCut
-from ..reading.parts.part import Part
-from ..reading.wiring.reading import Reading
 from ..tracing.borrow import Borrowed
 from ..tracing.ops import REFUSALS, Widen, leaves
 from ..tracing.origins import Origins
 from ..tracing.trace import traced
 from .masks.listener import hidings
 from .masks.read import Masks
+from .parts.attention.read import site_of
+from .parts.feedforward.experts_cut import ExpertsCut
+from .parts.part import Part
+from .wiring.reading import Reading
 
 
 def measured(borrowed: Borrowed, reading: Reading, masks: Masks, subject: Subject) -> tuple[Measured, ...]:

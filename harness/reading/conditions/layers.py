@@ -8,11 +8,11 @@ from ...core.case import Case
 from ...core.compare import tolerance_for
 from ...core.evidence import Evidence
 from ...core.subject import Subject
-from ...reading.wiring.formula import design_of, slots_of
-from ...reading.wiring.reading import Reading
 from ...tracing.borrow import Borrowed
 from ..masks.read import Masks
 from ..subject import knows_places, layers_subject
+from ..wiring.formula import design_of, slots_of
+from ..wiring.reading import Reading
 from .conditions import Condition, Formula, Outcome, cases_for, try_under
 from .departures import explain, read_again
 

@@ -10,10 +10,10 @@ from torch import Tensor
 from ...core.case import Case
 from ...core.causes import Finding
 from ...core.subject import Subject
-from ...reading.wiring.encodings import Encoding
 from ...tracing.borrow import Borrowed
 from ..leaks import steadily
 from ..subject import widened
+from ..wiring.encodings import Encoding
 from .conditions import Condition, departs, try_under
 
 TOLERANCE = 1e-3  # a float32 table is off by 1e-4 at 500 positions

@@ -10,12 +10,12 @@ from torch import Tensor
 from ...calling.channel import ATTEND, BLOCKED, CODES, FULL, PADDING, PAIRS, Channel
 from ...calling.convention import Convention
 from ...core.case import SITES, Case, Sizes, blocked, draw_padding, draw_pairs
-from ...reading.parts.attention.read import site_of
-from ...reading.wiring.reading import Reading
 from ...tracing.borrow import Borrowed
 from ...tracing.ops import REFUSALS
 from ...tracing.trace import Trace, traced
 from ..crashes import failure, is_deliberate
+from ..parts.attention.read import site_of
+from ..wiring.reading import Reading
 from .listener import Answer, Reaction, answers
 
 FOR_CROSS = re.compile(r"cross|memory|encoder|enc_|context|kv_", re.I)

@@ -11,10 +11,10 @@ from ...core.case import Case, Sizes, additive, future
 from ...core.causes import Finding, Place
 from ...core.formula import softmax
 from ...core.subject import Subject
-from ...reading.parts.attention.mask import CAUSAL_SHAPE, FIRM, MISSHAPEN, WEAK_FILL
 from ...tracing.borrow import Borrowed
 from ...tracing.ops import REFUSALS, Widen
 from ..masks.causes import JOINED, QUERY_AXIS
+from ..parts.attention.mask import CAUSAL_SHAPE, FIRM, MISSHAPEN, WEAK_FILL
 from .calls import Alone, Choices, argument_lists, results_of
 
 SIZES = Sizes(3, 7, 7)

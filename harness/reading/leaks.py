@@ -8,11 +8,11 @@ from torch import Tensor
 from ..core.case import Case
 from ..core.causes import Cause, Place
 from ..core.compare import EXACT, difference
-from ..reading.parts.axes import canonical
 from ..tracing.borrow import Borrowed
 from ..tracing.graph import ancestors
 from ..tracing.steady import Steady
 from ..tracing.trace import Call, traced
+from .parts.axes import canonical
 
 READS_AHEAD = Cause(
     "call.sees-the-future",

@@ -8,13 +8,6 @@ import torch
 from ...core.case import SITES, Case, blocked
 from ...core.causes import OTHER_DESIGN, Finding, Place
 from ...core.formula import Attention
-from ...reading.parts.attention.bias import DistanceBias
-from ...reading.parts.attention.mask import WINDOW
-from ...reading.parts.attention.read import MISREAD, site_of
-from ...reading.parts.part import Deviation, Part
-from ...reading.wiring.ends import is_product
-from ...reading.wiring.reading import Reading, wiring_of
-from ...reading.wiring.wiring import Wiring
 from ...tracing.borrow import Borrowed
 from ...tracing.ops import REFUSALS, describe, place_of
 from ...tracing.trace import traced
@@ -22,6 +15,13 @@ from ..crashes import is_deliberate
 from ..leaks import READS_AHEAD, sees_the_future
 from ..masks.causality import MISSING, NOT_CAUSAL, is_causal
 from ..masks.causes import IGNORED, WINDOW_LOST
+from ..parts.attention.bias import DistanceBias
+from ..parts.attention.mask import WINDOW
+from ..parts.attention.read import MISREAD, site_of
+from ..parts.part import Deviation, Part
+from ..wiring.ends import is_product
+from ..wiring.reading import Reading, wiring_of
+from ..wiring.wiring import Wiring
 from .conditions import CONDITIONAL, Outcome, departs
 
 BY_LENGTH = {"window", "positions"}  # what a long input may add to, or rescale

@@ -5,12 +5,12 @@ from torch import Tensor
 from ..core.case import SITES, Case
 from ..core.gradients import gradients_of
 from ..core.subject import Subject
-from ..reading.wiring.reading import Reading
 from ..tracing.borrow import Borrowed
 from ..tracing.ops import Widen, invoke_users_code
 from ..tracing.trace import Call
 from .masks.causality import is_causal
 from .masks.read import Masks
+from .wiring.reading import Reading
 
 
 def widened(call: Call) -> Call:

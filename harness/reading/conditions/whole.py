@@ -12,12 +12,12 @@ from ...core.case import Case
 from ...core.causes import Finding
 from ...core.compare import EXACT
 from ...core.subject import Subject
-from ...reading.wiring.reading import Reading
 from ...tracing.borrow import Borrowed
 from ...tracing.ops import REFUSALS
 from ..crashes import own_mistake
 from ..leaks import READS_AHEAD, first_leak, sees_the_future, steadily
 from ..subject import widened
+from ..wiring.reading import Reading
 from .conditions import Condition, departs, try_under
 from .layers import formula_of
 

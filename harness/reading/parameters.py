@@ -9,14 +9,14 @@ from ..calling.hints import submodules
 from ..calling.search import SIDE_INPUT, signature_of
 from ..core.causes import Cause, Finding, Place
 from ..core.weights import members, unregistered
-from ..reading.parts.feedforward.experts_cut import CHOICES
-from ..reading.parts.part import Deviation, Sort, common_path
-from ..reading.parts.positions.causes import LEFT_BEHIND
-from ..reading.wiring.reading import Reading
-from ..reading.wiring.wiring import Wiring
 from ..tracing.borrow import Borrowed
 from ..tracing.graph import ancestors
 from ..tracing.trace import Trace
+from .parts.feedforward.experts_cut import CHOICES
+from .parts.part import Deviation, Sort, common_path
+from .parts.positions.causes import LEFT_BEHIND
+from .wiring.reading import Reading
+from .wiring.wiring import Wiring
 
 MATRICES = {f"{name}.weight" for name in ("q", "k", "v", "out", "in", "gate", "up")} | {"weight"}
 UNREGISTERED = Cause(

@@ -11,7 +11,6 @@ from torch import Tensor
 from ..calling.convention import Convention
 from ..core.case import Sizes
 from ..core.causes import Cause, Finding, Place
-from ..reading.parts.attention.rotary_causes import LOW_PRECISION as ROTARY
 from ..tracing.borrow import Borrowed
 from ..tracing.ops import here, leaves
 from .origins import Origins, Rounding
@@ -22,6 +21,14 @@ POSITIONS = Cause(
     "Positions or their angles are computed in low precision, in {float16 or bfloat16}.",
     "They should stay integers or float32 until the table is made, or far positions get wrong rows.",
     "Count positions in integers, compute the table in float32, and cast only the result.",
+)
+ROTARY_PRECISION = Cause(
+    "rotary.low-precision",
+    "Rotary positions or angles are computed in low precision, in {float16 or bfloat16}.",
+    "Positions, frequencies and their product need float32. Only the cosines and sines may be rounded.",
+    "Compute the angles in float32, and keep the frequencies out of the model's cast.",
+    at=("mul",),
+    local=True,
 )
 TOLERANCE = 0.05  # radians; at 500 positions float32 loses 1e-4, float16 0.1 and bfloat16 more than 1
 ANGLE_AT = {"cos": 0, "sin": 0, "polar": 1}  # which operand
@@ -73,7 +80,7 @@ def rounded_positions(borrowed: Borrowed, convention: Convention, short: Angles,
     for site in sites:
         if site in own.values and site in exact.values and (gap := _gap(own.values[site], exact.values[site])):
             rounding = short.roundings[site]
-            cause = ROTARY if rounding in short.turning else POSITIONS
+            cause = ROTARY_PRECISION if rounding in short.turning else POSITIONS
             evidence = f"Observed at length {case.sizes.length}: {gap} from the same code in float64."
             yield cause.seen(dtype_name(rounding.dtype), evidence, [rounding.place])
 

@@ -9,17 +9,17 @@ from torch import Tensor
 
 from ...core.case import SITES, additive, blocked
 from ...core.formula import Attention, Reach
-from ...reading.parts.attention.cut import AttentionCut, find_attentions
-from ...reading.parts.attention.features import read_features
-from ...reading.parts.attention.grid import weighing_of
-from ...reading.parts.attention.mask import Hiding, hiding_of, reaches
-from ...reading.parts.attention.read import MISREAD, site_of
-from ...reading.parts.cuts import simplified
-from ...reading.parts.fit import ways
-from ...reading.parts.flow import Flow, flow_of
-from ...reading.parts.part import Deviation, Part, Picture
 from ...tracing.graph import Node
 from ...tracing.trace import Trace
+from ..parts.attention.cut import AttentionCut, find_attentions
+from ..parts.attention.features import read_features
+from ..parts.attention.grid import weighing_of
+from ..parts.attention.mask import Hiding, hiding_of, reaches
+from ..parts.attention.read import MISREAD, site_of
+from ..parts.cuts import simplified
+from ..parts.fit import ways
+from ..parts.flow import Flow, flow_of
+from ..parts.part import Deviation, Part, Picture
 from .causes import JOINED, PLACEMENT, WINDOW_LOST
 
 

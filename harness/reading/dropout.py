@@ -8,13 +8,13 @@ import torch
 from ..calling.hints import submodules
 from ..core.case import Case
 from ..core.causes import Cause, Finding
-from ..reading.parts.cuts import cut
+from ..laws.behaviour import draws
 from ..tracing.borrow import Borrowed
 from ..tracing.graph import Node, between, descendants, piece, rerun
 from ..tracing.ops import REFUSALS, Widen
 from ..tracing.steady import RANDOM
 from ..tracing.trace import Call, Trace, traced
-from .behaviour import draws
+from .parts.cuts import cut
 
 DRAWS = 200
 LEFT_OFF = Cause(

@@ -15,15 +15,15 @@ from ...calling.tables import AXES, SPREADS, angles
 from ...core.case import Case
 from ...core.measured import Measured
 from ...core.subject import Subject
-from ...reading.parts.attention import rotary_causes
-from ...reading.parts.attention.rotary import read_rotary
-from ...reading.parts.part import Unknown, line_of
 from ...tracing.borrow import Borrowed
 from ...tracing.graph import between, piece
 from ...tracing.ops import REFUSALS
 from ...tracing.origins import Origins, origins_of
 from ...tracing.trace import traced
 from ..measures import dense
+from ..parts.attention import rotary_causes
+from ..parts.attention.rotary import read_rotary
+from ..parts.part import Unknown, line_of
 from .calls import Alone, Choices, argument_lists, results_of
 
 BATCH, HEADS, LENGTH = 2, 3, 7

@@ -9,13 +9,13 @@ from ...calling.convention import NONE, Convention
 from ...core.case import SIDES, SITES
 from ...core.causes import Cause, Finding
 from ...core.formula import Attention
-from ...reading.parts.attention.mask import INVERTED
-from ...reading.parts.attention.read import site_of
-from ...reading.parts.part import Deviation
-from ...reading.wiring.reading import Reading
+from ...laws.behaviour import fill_thrown_away
 from ...tracing.borrow import Borrowed
-from ..behaviour import fill_thrown_away
 from ..crashes import refuses_every_mask
+from ..parts.attention.mask import INVERTED
+from ..parts.attention.read import site_of
+from ..parts.part import Deviation
+from ..wiring.reading import Reading
 from . import causes
 from .encodings import ANY_SIDE, FOR_CROSS, HEARD, IDLE, NOT_UNDERSTOOD, OBEYED, Probe, Prober
 from .listener import Answer, Reaction

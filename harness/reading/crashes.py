@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from ..calling.convention import Convention
 from ..core.case import Case
 from ..core.causes import Cause, Finding
-from ..reading.parts.projection import is_weighted
-from ..reading.wiring.reading import Reading
 from ..tracing.borrow import Borrowed
 from ..tracing.graph import Node, ancestors
 from ..tracing.ops import PRODUCTS, REFUSALS, Widen, describe, leaves, place_of
 from ..tracing.trace import Call, Recorder
+from .parts.projection import is_weighted
+from .wiring.reading import Reading
 
 RAISES = Cause(
     "call.raises",

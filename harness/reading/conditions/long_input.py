@@ -9,11 +9,11 @@ from ...calling.convention import UNBATCHED
 from ...core.case import Case, Sizes
 from ...core.causes import Finding
 from ...core.compare import tolerance_for
-from ...reading.wiring.reading import Reading
 from ...tracing.borrow import Borrowed
 from ..masks.read import Masks
 from ..sizes import lengths_to_try
 from ..subject import layers_subject
+from ..wiring.reading import Reading
 from .conditions import Condition, Outcome, try_under
 from .departures import explain, read_again, with_what_length_shows
 from .layers import formula_of

@@ -9,14 +9,14 @@ import torch
 from ...calling.hints import submodules
 from ...core.causes import Cause, Finding
 from ...core.formula import Attention
-from ...reading.parts.attention.read import site_of
-from ...reading.parts.part import Deviation, Part
-from ...reading.parts.projection import is_weighted
-from ...reading.wiring.reading import Reading
 from ...tracing.borrow import Borrowed
 from ...tracing.ops import REFUSALS, leaves
 from ..dropout import training
 from ..leaks import sees_the_future
+from ..parts.attention.read import site_of
+from ..parts.part import Deviation, Part
+from ..parts.projection import is_weighted
+from ..wiring.reading import Reading
 from .read import Masks
 
 MISSING = Cause(

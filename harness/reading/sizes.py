@@ -12,13 +12,13 @@ from ..calling.hints import stated
 from ..calling.search import distinct_sizes
 from ..core.case import Sizes
 from ..core.causes import Cause, Finding
-from ..reading.parts.part import Sort
-from ..reading.wiring.reading import Reading
 from ..tracing.borrow import Borrowed
 from ..tracing.ops import REFUSALS, Widen, describe, place_of
 from ..tracing.trace import traced
 from .crashes import failure, is_deliberate, own_mistake
 from .masks.read import causal_sites
+from .parts.part import Sort
+from .wiring.reading import Reading
 
 LONGEST = 521  # a prime past 512, so that it is no other size
 

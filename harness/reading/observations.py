@@ -11,16 +11,17 @@ from ..core.case import SITES, Case
 from ..core.causes import FLOAT32, Finding
 from ..core.compare import EXACT
 from ..core.weights import members
-from ..reading.parts.attention.cut import AttentionCut
-from ..reading.parts.attention.heads import HEAD_COUNT
-from ..reading.parts.part import Deviation
-from ..reading.parts.positions.causes import LEARNED
-from ..reading.parts.projection import is_weighted
-from ..reading.wiring.ends import is_product
-from ..reading.wiring.reading import Reading
+from ..laws import behaviour
 from ..tracing.borrow import Borrowed
-from . import behaviour, parameters
+from . import parameters
 from .dropout import dropout_faults
+from .parts.attention.cut import AttentionCut
+from .parts.attention.heads import HEAD_COUNT
+from .parts.part import Deviation
+from .parts.positions.causes import LEARNED
+from .parts.projection import is_weighted
+from .wiring.ends import is_product
+from .wiring.reading import Reading
 
 ACROSS_POSITIONS = {
     "conv1d",
