@@ -12,6 +12,15 @@ ROOT = Path(__file__).parent
 SHARED = ROOT / ".nox" / "shared"
 TORCH = "torch==2.13.0"
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}  # the tensors are tiny, and workers would fight over the cores
+TOUCHES_TORCH = [  # the tests that lean hardest on how torch works inside
+    "tests/tracing",
+    "tests/probes/test_gradients.py",
+    "tests/probes/test_precision.py",
+    "tests/parts/test_spellings.py",
+    "tests/usage/test_check.py",
+    "tests/comparing/test_gate.py",
+    "tests/commands/test_confining.py",
+]
 
 nox.options.sessions = ["gate"]
 nox.options.default_venv_backend = "none"  # nox would install torch once for each session
@@ -153,6 +162,17 @@ def torch(session):
 
 
 @nox.session(venv_backend="venv")
+def newest(session):
+    """Run the clauses, the commands and a sample of the harness's tests on the newest torch."""
+    session.install("uv")  # it fetches those gigabytes side by side
+    session.run("uv", "pip", "install", "--quiet", "--upgrade", "--compile-bytecode", "torch", "--editable", ".[dev]")
+    session.run("python", "-c", "import torch; print('torch', torch.__version__)")
+    session.run("pytest", "--quiet", "spec", "conformance", env=ONE_THREAD)
+    session.run("pytest", "--quiet", "-n=auto", *TOUCHES_TORCH, env=ONE_THREAD)
+    use_commands(session)
+
+
+@nox.session(venv_backend="venv")
 def lowest(session):
     """Run on the lowest version of each library that pyproject.toml declares; of torch too, with `-- torch`."""
     if session.posargs not in ([], ["torch"]):
@@ -161,7 +181,7 @@ def lowest(session):
     floors = [each.replace(">=", "==") for each in project["dependencies"] + project["optional-dependencies"]["plot"]]
     if not session.posargs:
         floors = [TORCH if floor.startswith("torch==") else floor for floor in floors]
-    session.install(*floors, "beartype", "hypothesis", "--editable", ".")
+    session.install(*floors, "beartype", "--editable", ".")
     session.run("pytest", "--quiet", "spec", "conformance", "tests/demo", env=ONE_THREAD)
     session.run("pytest", "--quiet", "tests/commands", "-k", "notebook", env=ONE_THREAD)
     use_commands(session)

@@ -1,6 +1,8 @@
 """`impl.modern` equals torch's own operators, part by part and as a whole, and its golden."""
 
 import torch
+from hypothesis import example
+from hypothesis import strategies as st
 from torch import nn
 
 from transformer_spec.conformance import modern as oracle
@@ -8,9 +10,11 @@ from transformer_spec.core.clause import clause
 from transformer_spec.core.compare import EXACT, assert_same, difference
 from transformer_spec.golden import modern as golden
 from transformer_spec.spec.doubles import seeded
+from transformer_spec.spec.examples import SEEDS, for_all
 from transformer_spec.spec.modern.subjects import SIZES, small_decoder, tokens
 
-OPTIONS = {}, {"window": 3, "rotary_base": 50.0, "norm_eps": 0.1, "tied": True}, {"key_heads": 1}, {"key_heads": 6}
+ROWS, LENGTHS = st.integers(1, 4), st.integers(1, 12)
+DESIGNS = st.fixed_dictionaries({"key_heads": st.sampled_from([1, 2, 3, 6]), "window": st.none() | st.integers(1, 9)})
 
 
 def vectors(*shape):
@@ -57,13 +61,16 @@ def test_the_rotation_is_torchs(impl):
     source="torch.nn.functional.scaled_dot_product_attention",
     met_in="modern/attention.py:Attention",
 )
-def test_the_attention_is_torchs(impl):
+@for_all(rows=ROWS, length=LENGTHS, design=DESIGNS)
+@example(rows=3, length=7, design={"key_heads": 1, "window": None})
+@example(rows=3, length=7, design={"key_heads": 2, "window": 1})
+@example(rows=3, length=7, design={"key_heads": 3, "window": 4})
+@example(rows=3, length=7, design={"key_heads": 6, "window": 7})
+def test_the_attention_is_torchs(impl, rows, length, design):
     """Attention has the outputs and gradients of torch's with `enable_gqa`, for any groups and window."""
-    x = vectors(3, 7, 10)
-    for key_heads, window in ((1, None), (2, 1), (3, 4), (6, 7)):
-        ours = small_decoder(impl.modern, key_heads=key_heads, window=window).layers[0].attention
-        theirs = oracle.attention(x, weights_of(ours), 8, window)
-        assert_same_with_gradients(ours(x), theirs, weights_of(ours) | {"x": x})
+    ours, x = small_decoder(impl.modern, **design).layers[0].attention, vectors(rows, length, 10)
+    theirs = oracle.attention(x, weights_of(ours), 8, design["window"])
+    assert_same_with_gradients(ours(x), theirs, weights_of(ours) | {"x": x})
 
 
 @clause("modern.swiglu-is-torchs", source="torch.nn.functional.glu", met_in="modern/model.py:SwiGLU")
@@ -74,15 +81,19 @@ def test_the_feed_forward_is_torchs(impl):
 
 
 @clause("modern.model-is-torchs", source="torch.nn.functional", met_in="modern/model.py:Decoder")
-def test_the_model_is_torchs(impl):
+@for_all(rows=ROWS, length=LENGTHS, design=DESIGNS, seed=SEEDS)
+@example(rows=3, length=7, design={}, seed=0)
+@example(rows=3, length=7, design={"window": 3, "rotary_base": 50.0, "norm_eps": 0.1, "tied": True}, seed=0)
+@example(rows=3, length=7, design={"key_heads": 1}, seed=0)
+@example(rows=3, length=7, design={"key_heads": 6}, seed=0)
+def test_the_model_is_torchs(impl, rows, length, design, seed):
     """With or without padding, the logits and their gradients are those of a decoder built from torch's operators."""
-    for options in OPTIONS:
-        model, ids = small_decoder(impl.modern, **options), tokens()
-        for padded in (None, tokens(seed=1) < 6):
-            ours = model(ids, padded)
-            assert ours.loss is None
-            theirs = oracle.logits(ids, weights_of(model), padded=padded, **SIZES | options)
-            assert_same_with_gradients(ours.logits, theirs, weights_of(model))
+    model, ids = small_decoder(impl.modern, seed, **design), tokens(rows, length, seed)
+    for padded in (None, tokens(rows, length, seed + 1) < 6):
+        ours = model(ids, padded)
+        assert ours.loss is None
+        theirs = oracle.logits(ids, weights_of(model), padded=padded, **SIZES | design)
+        assert_same_with_gradients(ours.logits, theirs, weights_of(model))
 
 
 @clause("modern.loss-is-torchs", source="torch.nn.functional.nll_loss", met_in="modern/model.py:Decoder")

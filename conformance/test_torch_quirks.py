@@ -25,6 +25,10 @@ pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensor
 
 
 def ready(module):
+    """Two modules of one shape get the same weights. A bias that chanced to be positive would be drawn as a gain."""
+    for name, parameter in module.named_parameters():
+        if name.endswith("bias"):
+            parameter.data.zero_()
     randomise(module.double().parameters(), seed=0)
     return module.eval()
 

@@ -1,5 +1,6 @@
 """The whole tutorial model, run from one set of weights in two ways: by `impl`, and by torch.nn alone."""
 
+import warnings
 from functools import partial
 
 import torch
@@ -45,7 +46,8 @@ def torch_results(sizes, weights, src, tgt, masks):
     """The logits and attention maps of embeddings + table + nn.Transformer + head. Gradients reach `weights`."""
     weights = {name: weight.double() for name, weight in weights.items()}
     names = "word_emb_dim", "nhead", "num_encoder_layers", "num_decoder_layers", "dim_feedforward"
-    core = nn.Transformer(*(sizes[name] for name in names), dropout=0.0, batch_first=True, device="meta")
+    with warnings.catch_warnings(action="ignore"):  # that an odd number of heads rules out a path that is off anyway
+        core = nn.Transformer(*(sizes[name] for name in names), dropout=0.0, batch_first=True, device="meta")
     maps = {}
 
     def record(name, attention, args, kwargs):

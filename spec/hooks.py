@@ -1,10 +1,11 @@
-"""How pytest runs a clause: on each subject that suits it, in each of the examples.
+"""How pytest runs a clause: on each subject that suits it, in the explicit examples and the drawn ones.
 
 The subjects are the tutorial's, and any that the clause's file names in a dictionary of its own:
 
     SUBJECTS = {"llama": build_llama}  # build_llama(shape, sizes, seed) returns a Subject
 
-A subject suits a clause if it is of one of its kinds and meets its needs.
+A subject suits a clause if it is of one of its kinds and meets its needs. Building one is what costs, so Hypothesis
+draws for each subject, and all its clauses share those draws.
 """
 
 import functools
@@ -16,7 +17,7 @@ import pytest
 
 from transformer_spec import impl as tutorial
 from transformer_spec.core.clause import NotRun
-from transformer_spec.spec.examples import EXAMPLES, USUAL
+from transformer_spec.spec.examples import DRAWN, EXAMPLES, USUAL, drawn, for_all
 from transformer_spec.spec.subjects import SUBJECTS
 
 __all__ = ["impl", "pytest_collection_finish", "pytest_generate_tests", "pytest_itemcollected", "pytest_pyfunc_call"]
@@ -52,16 +53,27 @@ def pytest_pyfunc_call(pyfuncitem):
     if not (clause and clause.kinds):
         return None
     builder, device = pyfuncitem.funcargs["subject"], pyfuncitem.config.getoption("device", "cpu")
-    examples, excuses = [USUAL] if clause.slow else EXAMPLES, []
-    for example in examples:
+    name, excuses = pyfuncitem.callspec.id, []
+
+    def holds(example):
         try:
             with lent(builder, example, device) as (subject, case):
                 clause.function(subject, case)
         except NotRun as excuse:
             excuses.append(excuse)
+
+    examples = [USUAL] if clause.slow else [*EXAMPLES, *drawn(name)]
+    for example in examples:
+        try:
+            holds(example)
         except Exception as error:
-            error.add_note(str(example))
-            raise
+            error.add_note(f"Falsifying example: {example}")
+            failure = error
+        else:
+            continue
+        if example not in EXAMPLES:  # Hypothesis comes to it again, shrinks it and prints the result
+            for_all(name, example=DRAWN)(holds)()
+        raise failure
     if len(excuses) == len(examples):
         pytest.skip(f"not run: {excuses[0]}")
     return True

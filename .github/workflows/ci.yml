@@ -19,6 +19,7 @@ jobs:
         include:
           - { python: "3.11", session: tests }
           - { python: "3.11", session: package }
+          - { python: "3.11", session: newest }
           - { python: "3.11", session: lowest }
           - { python: "3.13", session: torch -- 2.9.1 }
     steps:

@@ -14,6 +14,7 @@ from ..core.case import SITES, Case, Sizes
 from ..core.formula import merge_heads, split_heads
 from ..core.subject import draw_tokens
 from ..tracing.ops import invoke_users_code, leaves
+from ..tracing.private import version_of
 from .channel import Channel
 
 BATCH_FIRST, SEQUENCE_FIRST, UNBATCHED = "batch first", "sequence first", "unbatched"
@@ -167,7 +168,7 @@ class Convention:
         result = invoke_users_code(self.function, *args, **values)
         if not torch.is_grad_enabled():  # a write to an input shows only here, so that it spoils no other clause
             for key, copy in copies.items():
-                if copy._version:
+                if version_of(copy):
                     self._laid_out(originals[key], shapes.get(key)).copy_(copy)
         return result
 

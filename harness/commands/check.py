@@ -1,8 +1,6 @@
 """The command `check`. Nothing here imports torch."""
 
 import json
-import os
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -12,10 +10,11 @@ from typer import Argument, Option
 
 from ..reports import terminal
 from ..reports.data import EXIT_CODES, VERSION, Data, without_pictures, worst
-from ..reports.wording import rows, some, visible
+from ..reports.wording import rows
 from ..targets.checking import Run, check_all, held_to
 from ..targets.errors import TargetError
-from ..targets.loading.folders import PASSED_OVER, SUFFIXES
+from ..targets.isolation import cores
+from ..targets.submissions import submissions
 from .options import Allow, Heads, Kind, PadId, Timeout
 from .outputs import Outputs
 from .screen import fail, show, width
@@ -31,6 +30,7 @@ Sheet = Annotated[
 Feedback = Annotated[
     Path | None, Option(metavar="DIR", file_okay=False, help="Write a page for each target.", rich_help_panel=MARKING)
 ]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace the sheet that is there.", rich_help_panel=MARKING)]
 Jobs = Annotated[
     int | None, Option(min=1, max=256, metavar="N", help="Targets at once. By default one for each core, up to 8.")
 ]
@@ -50,6 +50,7 @@ def check(
     like: Like = None,
     csv: Sheet = None,
     feedback: Feedback = None,
+    overwrite: Overwrite = False,
     kind: Kind = None,
     heads: Heads = None,
     pad_id: PadId = None,
@@ -61,17 +62,17 @@ def check(
     EXPR is an instance, a factory, a class or a call such as "Attention(512, 8)".
     Exits 0 if all conform or are variants, 1 if any deviates, and otherwise 2.
     """
-    outputs, marking = Outputs(html, csv, feedback), bool(like or csv or feedback)
+    outputs, marking = Outputs(html, csv, feedback, overwrite), bool(like or csv or feedback)
     hints = {"kind": kind and kind.value, "heads": heads, "pad_id": pad_id, "allow": tuple(allow or ())}
-    run = Run(hints, timeout, models_only)
+    run = Run(hints, timeout, models_only, marking=marking)
     try:
         outputs.prepare()
-        targets = _submissions(targets, like, feedback) if marking else targets
+        targets = submissions(targets, like, feedback, csv, html) if marking else targets
         run = held_to(like, run) if like else run
     except TargetError as error:
         fail(str(error))
     reports: list[Data] = []
-    for found in check_all(targets, run, jobs or min(os.cpu_count() or 1, MOST_JOBS)):
+    for found in check_all(targets, run, jobs or min(cores(), MOST_JOBS)):
         if found and not as_json:
             show(Text("\n" if reports else "") + terminal.reports(found, width(), verbose))
         reports += found
@@ -93,19 +94,3 @@ def _conclude(reports: list[Data], as_json: bool, marking: bool) -> None:
         print(json.dumps(whole, indent=2))
     elif len(rows(reports, marking)) > 1:
         show(Text("\n") + terminal.summary(reports, width(), marking))
-
-
-def _submissions(targets: list[str], *others: str | Path | None) -> list[str]:
-    """A folder on its own holds the class's work. The solution and the feedback may lie among it."""
-    if len(targets) == 1 and os.path.isdir(targets[0]):
-        entries = [each for each in sorted(Path(targets[0]).iterdir()) if each.name[0] != "."]
-        entries = [each for each in entries if each.name not in PASSED_OVER]
-        targets = [str(each) for each in entries if each.is_dir() or each.suffix in SUFFIXES]
-        if unread := [each.name for each in entries if str(each) not in targets]:
-            print(visible(f"Passed over, as neither code nor a folder: {some(unread, 20)}"), file=sys.stderr)
-    ours = {os.path.realpath(each) for each in others if each}
-    if len(targets) > 1:
-        targets = [each for each in dict.fromkeys(targets) if os.path.realpath(each) not in ours]
-    if not targets:
-        raise TargetError("There is no submission: no Python file, notebook or folder.")
-    return targets

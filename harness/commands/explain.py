@@ -12,23 +12,10 @@ from ..judging.clauses import clauses
 from ..reports.terminal import hanging
 
 CAUSES = all_causes()
-# Once published as clauses, and now tests of the tutorial's plumbing.
-MOVED = (
-    "cache.holds-with-a-single-layer",
-    "cache.one-word-takes-the-short-way",
-    "data.a-setting-is-its-exact-name",
-    "decoding.stops-at-a-long-max-length",
-    "errors.each-marker-has-its-id",
-    "greedy.stops-at-a-long-max-length",
-    "names.arguments-go-by-name",
-    "training.is-the-recipe-of-the-goldens",
-)
 
 
 def explain(id: str, width: int) -> Text:
     """A clause and a cause may share an id. Raises LookupError, with near ids, if neither has it."""
-    if id in MOVED:
-        return _block(f"{id} (test)", [("Moved to:", ["tests/tutorial/test_edges.py, in the repository"])], width)
     by_id = {clause.id: clause for clause in clauses(everything=True)}
     blocks = [_clause(by_id[id], width)] if id in by_id else []
     blocks += [_cause(CAUSES[id], width)] if id in CAUSES else []

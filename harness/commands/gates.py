@@ -1,17 +1,21 @@
 """The commands `record`, `verify`, `compare` and `transfer`. Nothing here imports torch: `gating` does their work."""
 
+import contextlib
 import json
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
 from typer import Argument, Option
 
-from ..comparing.result import EXIT_CODES, NOT_CHECKED, UNCHECKED, Result
+from ..comparing import folder
+from ..comparing.result import EXIT_CODES, NOT_CHECKED, UNCHECKED, Result, Unusable
 from ..targets.errors import TargetError
 from ..targets.isolation import Stopped, isolated
 from .options import Allow, Heads, PadId, Target, Timeout
-from .outputs import Outputs
+from .outputs import Outputs, staged_weights
 from .screen import fail, show, width
 
 FORMS = "file.py:EXPR, package.module:EXPR, hf:NAME or a transformers folder"
@@ -20,7 +24,7 @@ Original = Annotated[str, Argument(metavar="ORIGINAL", help=FORMS)]
 Port = Annotated[str, Argument(metavar="PORT", help="Likewise.")]
 Json = Annotated[bool, Option("--json", help="Print JSON instead of text.")]
 Page = Annotated[Path | None, Option(metavar="FILE", dir_okay=False, help="Also write a page.")]
-Weights = Annotated[Path | None, Option(metavar="FILE", help="A safetensors file to load into the original first.")]
+Weights = Annotated[Path | None, Option(metavar="FILE", help="The original's safetensors: a file or a folder.")]
 PortWeights = Annotated[Path | None, Option(metavar="FILE", help="Likewise for the port.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace what is there.")]
 
@@ -43,7 +47,11 @@ def record(
     Exits 0 if the baseline was written, and otherwise 2.
     """
     hints = {"heads": heads, "pad_id": pad_id, "allow": allow or []}
-    _conclude(_run("record", [target, str(directory), hints, overwrite], timeout, as_json), as_json)
+    with _refusals(as_json), tempfile.TemporaryDirectory() as staging:
+        folder.require_room(directory, overwrite)
+        result = _run("record", [target, str(directory), hints, overwrite, Path(staging)], timeout, staging)
+        folder.copy(Path(staging), directory, overwrite)
+    _conclude(result, as_json)
 
 
 @app.command()
@@ -61,7 +69,9 @@ def verify(
     Exits 0 if it behaves the same, 1 if it changed, and 2 if the baseline is missing, damaged or does not fit.
     """
     hints = {"heads": heads, "pad_id": pad_id, "allow": allow or []}
-    _conclude(_run("verify", [target, str(directory), hints], timeout, as_json), as_json)
+    with _refusals(as_json):
+        result = _run("verify", [target, str(directory), hints], timeout)
+    _conclude(result, as_json)
 
 
 @app.command()
@@ -88,7 +98,8 @@ def compare(
     except TargetError as error:
         fail(str(error))
     targets, hints = [(original, weights), (port, port_weights)], {"heads": heads, "pad_id": pad_id}
-    result = _run("compare", [targets, hints, loaded], timeout, as_json)
+    with _refusals(as_json):
+        result = _run("compare", [targets, hints, loaded], timeout)
     if html:
         from ..comparing.page import page  # which imports NumPy
 
@@ -113,19 +124,26 @@ def transfer(
     Exits 0 if the file was written, 1 if the two differ, and otherwise 2.
     """
     targets, hints = [(original, weights), (port, None)], {"heads": heads, "pad_id": pad_id}
-    _conclude(_run("transfer", [targets, hints, out, overwrite], timeout, as_json), as_json)
+    with _refusals(as_json), staged_weights(out, overwrite) as staging:
+        result = _run("transfer", [targets, hints, out, staging], timeout, str(staging))
+    _conclude(result, as_json)
 
 
-def _run(job: str, arguments: list[object], timeout: int, as_json: bool) -> Result:
+def _run(job: str, arguments: list[object], timeout: int, *outputs: str) -> Result:
+    (outcome,) = isolated(f"{__package__}.gating:{job}", *arguments, timeout=timeout, outputs=outputs)
+    if "error" in outcome:
+        raise Unusable(outcome["error"])
+    return Result.from_dict(outcome)
+
+
+@contextlib.contextmanager
+def _refusals(as_json: bool) -> Iterator[None]:
     try:
-        (outcome,) = isolated(f"{__package__}.gating:{job}", *arguments, timeout=timeout)
-    except Stopped as error:
-        outcome = {"error": str(error)}
-    if "error" not in outcome:
-        return Result.from_dict(outcome)
-    if not as_json:
-        fail(*outcome["error"].splitlines())
-    return Result("Nothing was compared", [(NOT_CHECKED, outcome["error"])], UNCHECKED)
+        yield
+    except (Stopped, TargetError, Unusable) as error:
+        if not as_json:
+            fail(*str(error).splitlines())
+        _conclude(Result("Nothing was compared", [(NOT_CHECKED, str(error))], UNCHECKED), as_json)
 
 
 def _conclude(result: Result, as_json: bool) -> NoReturn:

@@ -21,8 +21,8 @@ from . import weight_files
 Targets = Sequence[tuple[str, Path | None]]  # each with the file of its weights, if it has one
 
 
-def record(target: str, directory: str, hints: Data, overwrite: bool) -> Iterator[Data]:
-    yield _outcome([(target, None)], hints, lambda module: recording(module, directory, overwrite, hints))
+def record(target: str, directory: str, hints: Data, overwrite: bool, staging: Path) -> Iterator[Data]:
+    yield _outcome([(target, None)], hints, lambda module: recording(module, directory, overwrite, hints, staging))
 
 
 def verify(target: str, directory: str, hints: Data) -> Iterator[Data]:
@@ -35,21 +35,16 @@ def compare(targets: Targets, hints: Data, loaded: bool) -> Iterator[Data]:
     )
 
 
-def transfer(targets: Targets, hints: Data, out: Path, overwrite: bool) -> Iterator[Data]:
+def transfer(targets: Targets, hints: Data, out: Path, staging: Path) -> Iterator[Data]:
     def job(original: Any, port: Any) -> Result:
         if result := transferring(original, port, hints, hints):
-            result.rows.append(("Written", f"{weight_files.write(port, out)} to {out}."))
+            result.rows.append(("Written", f"{weight_files.write(port, staging / out.name)} to {out}."))
             target, file = targets[0]
             if not (file or pretrained.names_one(target)):
                 result.rows.append(("Warning", "With no --weights, the original keeps those that it is built with."))
         return result
 
-    try:
-        weight_files.require_room(out, overwrite)
-    except Unusable as error:
-        yield {"error": str(error)}
-    else:
-        yield _outcome(targets, hints, job)
+    yield _outcome(targets, hints, job)
 
 
 def _outcome(targets: Targets, hints: Data, job: Callable[..., Result]) -> Data:

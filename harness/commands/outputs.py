@@ -1,6 +1,8 @@
-"""The files that `check` writes. Each place is tried before the run, which may be long."""
+"""The files that the commands write. Each place is tried before the run, which may be long."""
 
 import contextlib
+import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,6 +18,7 @@ class Outputs:
     html: Path | None
     csv: Path | None
     feedback: Path | None
+    overwrite: bool = False
 
     def prepare(self) -> None:
         for flag, path, suffixes in ("--html", self.html, (".html", ".htm")), ("--csv", self.csv, (".csv",)):
@@ -26,6 +29,8 @@ class Outputs:
             if path:
                 with _writing(path), path.open("ab") if path.exists() else tempfile.TemporaryFile(dir=path.parent):
                     pass
+        if self.csv:  # a teacher may have edited it
+            _require_room(self.csv, self.overwrite)
         if self.feedback:
             with _writing(self.feedback):
                 self.feedback.mkdir(parents=True, exist_ok=True)
@@ -41,6 +46,27 @@ class Outputs:
             _write_page(path, submissions[name])
         if self.html:
             _write_page(self.html, reports, marking)
+
+
+@contextlib.contextmanager
+def staged_weights(file: Path, overwrite: bool) -> Iterator[Path]:
+    """A folder beside the file. What is left there under the file's name replaces it in one step."""
+    if file.suffix != ".safetensors":
+        raise TargetError(f"--out takes a file that ends in .safetensors, not {file}.")
+    _require_room(file, overwrite)
+    with _writing(file), tempfile.TemporaryDirectory(".partial", f".{file.name}.", file.parent.absolute()) as folder:
+        written, plain = Path(folder, file.name), Path(folder, "plain")
+        yield Path(folder)
+        if written.exists():
+            plain.touch()  # safetensors makes its files private, whatever the umask
+            shutil.copymode(file if file.exists() else plain, written)
+            _require_room(file, overwrite)
+            written.replace(file)
+
+
+def _require_room(file: Path, overwrite: bool) -> None:
+    if os.path.lexists(file) and not overwrite:
+        raise TargetError(f"{file} exists already. To replace it, pass --overwrite.")
 
 
 def _write_page(path: Path, reports: list[Data], marking: bool = False) -> None:

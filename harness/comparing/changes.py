@@ -126,7 +126,7 @@ def _moved(comparison: Comparison) -> Iterator[Row]:
     named = roles.at_addresses(comparison.snapshot.facts.weights, side.weights)
     fitting = {key: slot for key, slot in named.items() if slot.shape == slots[key].shape}
     moved = {side.names(slot)[0] for key, slot in fitting.items() if not torch.equal(slot.read(), slots[key].read())}
-    if said := list(rows.storing(comparison)):
-        yield CONVENTION, " ".join([*(text for _, text in said), CARRY])
+    if said := rows.storing(comparison):
+        yield CONVENTION, " ".join([*said.values(), CARRY])
     elif moved:
         yield CONVENTION, f"The parameters {some(sorted(moved), 3)} now mean something else. {CARRY}"

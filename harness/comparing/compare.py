@@ -6,17 +6,20 @@ from typing import Any
 
 import torch
 
+from ..core.causes import Place
 from ..core.compare import COARSE
 from ..tracing.exclusive import exclusive
-from . import conventions, roles, rows
-from .comparison import Comparison
+from . import roles, rows
+from .buffers import same
+from .comparison import Comparison, outcome_of
 from .differences import as_difference, gone, in_traits, new_faults
 from .loading import wrong_weights
 from .pair import Pair, given, paired
-from .result import DIFFERS, NOT_CHECKED, SAME, UNCHECKED, Difference, Result, Row, Unusable
+from .result import CONVENTION, DIFFERS, NOT_CHECKED, SAME, UNCHECKED, Difference, Result, Row, Unusable
 from .side import Target
 from .traits import COVERED, SIDE_BY_SIDE
 from .trials import LONGEST
+from .vocabulary import further_words
 
 Hinted = Mapping[str, Any] | None
 
@@ -44,7 +47,7 @@ def judged(pair: Pair, more: list[Difference], claim: str = "computes the same a
     is_sure = side.is_read and facts.is_read if fit.by_role else not fit.misfits
     named = list(_in_code(pair, is_sure))
     differences = [*named, *(_unnamed(comparison) if is_sure and not named else ()), *more]
-    said = [each.row() for each in differences]
+    said, topics = [each.row() for each in differences], [each.topic for each in differences]
     if differences or (is_sure and comparison.failed):
         verdict, title = DIFFERS, f"{side.name} differs from {facts.name}"
     elif comparison.agrees:
@@ -52,7 +55,8 @@ def judged(pair: Pair, more: list[Difference], claim: str = "computes the same a
     else:
         verdict, title = UNCHECKED, f"{side.name} could not be compared with {facts.name}"
     said += rows.outputs(comparison, "Outputs") if is_sure or comparison.agrees else _why_not(comparison)
-    said += [*pair.notes, *rows.storing(comparison, but="gain" * bool(more)), *rows.notes(comparison)]
+    stored = [(CONVENTION, text) for topic, text in rows.storing(comparison).items() if topic not in topics]
+    said += [*pair.notes, *stored, *rows.notes(comparison)]
     return Result(title, said, verdict, differences, rows.steps(comparison, differences))
 
 
@@ -89,21 +93,30 @@ def _unnamed(comparison: Comparison) -> Iterator[Difference]:
 
 
 def _in_storing(pair: Pair) -> Iterator[Difference]:
-    """What `transfer` can bridge, though no reordering of the weights can."""
-    side, facts = pair.comparison.side, pair.comparison.snapshot.facts
-    theirs, ours = facts.storing.get("gain"), conventions.storing(side).get("gain")
-    if theirs and ours and theirs != ours:
-        norms = [part for part in side.reading.parts if "gain" in part.found.conventions]
-        place, summary = norms[0].cut.nodes[-1].place, f"The gain is {ours}, not {theirs}. `transfer` converts it."
-        yield Difference("gain", summary, [], [part.path for part in norms], place.file, place.line)
+    """What `transfer` can bridge is a convention, unless `load_state_dict` would get it wrong without a word."""
+    comparison, side = pair.comparison, pair.comparison.side
+    if pair.original.state and comparison.agrees and _differs_by_name(pair):
+        said = "`load_state_dict` takes the original's weights, and it then computes something else. Use `transfer`."
+        for topic, change in rows.storing(comparison).items() or [("storing", "")]:
+            parts = [part for part in side.reading.parts if topic in part.found.conventions]
+            place = parts[0].cut.nodes[-1].place if parts else Place()
+            yield Difference(topic, f"{change} {said}".strip(), [], [p.path for p in parts], place.file, place.line)
     if pair.scope.common.headless:
         has_head = any(map(roles.is_head, side.roles or ()))
         yield Difference("head", f"It has {'a head; the original has none' if has_head else 'no head'}.")
 
 
+def _differs_by_name(pair: Pair) -> bool:
+    comparison = pair.comparison
+    for name, weight in comparison.side.weights.items():
+        weight.data.copy_(pair.original.state.get(name, weight.data))
+    outcome = outcome_of(comparison.side, *comparison.snapshot.trials[0], comparison.fit, COARSE + pair.rounding)
+    return bool(outcome and outcome.differs)
+
+
 def _in_function(pair: Pair) -> Result:
     result = judged(pair, list(_in_storing(pair)))
-    if any(rows.storing(pair.comparison)):
+    if result and rows.storing(pair.comparison):
         result.rows.append(("Loading", "A plain copy of the weights would be wrong. Use `transfer` or `--loaded`."))
     return result
 
@@ -116,6 +129,13 @@ def _loading(pair: Pair) -> Result:
         comparison.agrees or comparison.side.is_read and comparison.snapshot.facts.is_read
     ):
         wrong = []  # the roles are a guess
+    theirs, ours = pair.original.buffers.real, pair.buffers.real
+    stale = [own for own, name in pair.lent.items() if not same(ours[own], theirs[name])]
+    stale = [name for name in stale if ours[name].is_floating_point()]  # a count of batches changes no output
+    wrong += [Difference("buffers", "Its buffers do not hold the original's values.", names=stale)] if stale else []
+    if comparison.agrees and not wrong:
+        comparison.side.restore()
+        wrong += [*pair.scope.common.cut, *further_words(comparison)]
     result = judged(pair, wrong, "has the weights and the function of")
     if wrong and wrong == result.differences and comparison.agrees:
         result.rows.insert(len(wrong), ("Code", "It is right. With the original's weights, which `transfer` gives it:"))

@@ -21,6 +21,7 @@ from ..tracing.exclusive import exclusive
 from . import changes, format_1, matching, roles, rows, store
 from .comparison import Comparison, compared
 from .differences import as_difference, gone, in_traits, new_faults
+from .folder import require_room
 from .result import BY_NAME, CHANGED, CONVENTION, DIFFERS, Result, Unusable, warned
 from .side import Side, Target, opened
 from .snapshot import take
@@ -52,8 +53,11 @@ def verify(module: Target, directory: Folder, **hints: Any) -> Result:
         return warned(result, CONVENTION, WARNING)
 
 
-def recording(module: Target, directory: Folder, overwrite: bool, hints: Mapping[str, Any]) -> Result:
-    store.require_room(Path(directory), overwrite)
+def recording(
+    module: Target, directory: Folder, overwrite: bool, hints: Mapping[str, Any], staging: Path | None = None
+) -> Result:
+    """With `staging`, the baseline is left there for the caller to move."""
+    require_room(Path(directory), overwrite)
     with _checked(module, hints) as side:
         slots = side.roles if side.roles is not None and side.has_formulas else roles.by_name(side.weights)
         plan = plan_for(side)
@@ -61,7 +65,7 @@ def recording(module: Target, directory: Folder, overwrite: bool, hints: Mapping
         snapshot = take(side, slots, side.draw(slots), trials, by_role=slots is side.roles)
         facts = replace(snapshot.facts, drops=changes.drops(side, snapshot.plain))
         snapshot = replace(snapshot, facts=facts, usage=changes.usage(side))
-    size = store.save(snapshot, Path(directory), overwrite)
+    size = store.save(snapshot, staging or Path(directory), overwrite)
     held = f"{count(len(snapshot.weights), 'weight')} by {'role' if facts.by_role else 'name'}"
     stored = ", ".join([held, count(len(snapshot.trials), "call"), *(f"its {name}" for name in snapshot.usage)])
     said = [("Stored", f"{stored}, in {decimal(size)}.")]

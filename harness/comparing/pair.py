@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from ..calling.calls import runs_at
@@ -17,6 +18,7 @@ from ..reading.subject import knows_places
 from ..runner import _progress, as_module, name_of, size_of
 from ..tracing.wrappers import stand_ins
 from . import matching, roles
+from .buffers import Buffers, buffers_of, counterparts, lend, same
 from .comparison import Comparison, compared
 from .glance import glance
 from .resizing import RESIZED, Common, common
@@ -24,6 +26,7 @@ from .result import Row, Unusable
 from .side import Side, Target, opened, parameters_of
 from .snapshot import Snapshot, take
 from .trials import LONGEST, Trial, lengths_of, plan_for, trials_of
+from .vocabulary import fill_further_rows
 
 LIMIT = 1_200_000_000  # parameters on each side
 SMALL = 5_000_000  # a larger module is read on a long input only once a long call has differed
@@ -43,13 +46,24 @@ class Scope:
     longest: int = sizes.LONGEST
     common: Common = Common()
     by_name: bool = False
+    tables: bool = False  # whether the port gets all buffers that have the original's names, and not only learnt ones
+
+
+@dataclass(frozen=True)
+class Original:
+    snapshot: Snapshot
+    spare: roles.Slots  # its parameters that were not compared, by name
+    buffers: Buffers
+    state: Mapping[str, Tensor]  # its random weights by name, if `load_state_dict` would take them into the port
 
 
 @dataclass(frozen=True)
 class Pair:
     comparison: Comparison  # its side is the port, which is still borrowed
     scope: Scope
-    spare: roles.Slots  # the original's parameters that were not compared, by name
+    original: Original
+    buffers: Buffers  # the port's
+    lent: Mapping[str, str]  # the original's buffers that it has computed with, by its own names
     rounding: float
 
     @property
@@ -76,20 +90,27 @@ def paired(original: Given, port: Given, real: bool) -> Iterator[Pair]:
     scope = Scope(far=size_of(modules[0]) < SMALL)
     with stand_ins(modules[0]), stand_ins(modules[1]), _progress(name_of(port.module)) as progress:
         while True:
-            snapshot, spare = _snapshot(original, scope, real, progress)
+            first = _original(original, scope, real, _loads_plainly(*modules), progress)
+            snapshot = first.snapshot
             progress("reading the port")
             with _opened(port, scope) as side:
                 matching.require_same_inputs(snapshot, side)
                 if (needed := _with_weights_of(side, snapshot, scope)) == scope:
                     progress("making the same calls on the port")
                     rounding = max(snapshot.facts.rounding, side.rounding)
+                    own = buffers_of(side)
+                    lent = counterparts(first.buffers, own, scope.tables)
+                    lend(side, {own.real[ours]: first.buffers.real[theirs] for ours, theirs in lent.items()})
                     comparison = _compared(snapshot, side, scope, real, rounding)
-                    if (needed := _with_calls_of(comparison, scope)) == scope:
+                    needed = _with_calls_of(comparison, scope)
+                    if real and comparison.failed and _tables_differ(first.buffers, own):
+                        needed = replace(needed, tables=True)
+                    if needed == scope:
                         progress("naming what was found")
-                        yield Pair(comparison, scope, spare, rounding)
+                        yield Pair(comparison, scope, first, own, lent, rounding)
                         return
                     del comparison
-            del side, snapshot
+            del side, snapshot, first
             scope = needed
 
 
@@ -99,9 +120,18 @@ def _opened(one: Given, scope: Scope) -> contextlib.AbstractContextManager[Side]
     return opened(one.module, one.hints, partial(glance, far=scope.longest * scope.far), LIMIT)
 
 
-def _snapshot(
-    original: Given, scope: Scope, real: bool, progress: Callable[[str], object]
-) -> tuple[Snapshot, roles.Slots]:
+def _loads_plainly(original: nn.Module, port: nn.Module) -> bool:
+    def shapes(module: nn.Module) -> dict[str, object]:
+        return {name: is_lazy(each) or each.shape for name, each in module.named_parameters(remove_duplicate=False)}
+
+    return shapes(original) == shapes(port)
+
+
+def _tables_differ(theirs: Buffers, ours: Buffers) -> bool:
+    return not all(same(ours.real[own], theirs.real[name]) for own, name in counterparts(theirs, ours, True).items())
+
+
+def _original(original: Given, scope: Scope, real: bool, loads: bool, progress: Callable[[str], object]) -> Original:
     progress("reading the original")
     with _opened(original, scope) as side:
         progress("calling the original")
@@ -112,7 +142,9 @@ def _snapshot(
         weights = side.real(slots) if real else side.draw(slots)
         held = roles.held(slots)
         spare = {name: slot for name, slot in roles.by_name(side.weights).items() if slot.parameters[0] not in held}
-        return take(side, slots, weights, _trials(side, scope), by_role), side.real(spare) if real else {}
+        state = {name: each.detach().float() for name, each in side.weights.items()} if loads and not real else {}
+        snapshot = take(side, slots, weights, _trials(side, scope), by_role)
+        return Original(snapshot, side.real(spare) if real else {}, buffers_of(side), state)
 
 
 def _used_by_name(side: Side) -> roles.Slots:
@@ -148,8 +180,7 @@ def _compared(snapshot: Snapshot, side: Side, scope: Scope, real: bool, rounding
         side.restore()
     if not snapshot.facts.by_role or side.roles is None:
         return compared(snapshot, side, [matching.by_name(snapshot, side)], rounding)
-    for key in scope.common.rows:
-        side.roles[key].parameters[0].data.zero_()  # the rows that the original lacks
+    fill_further_rows(side, snapshot, scope.common)
     return compared(snapshot, side, [matching.by_role(snapshot, side, scope.common.of(side.roles))], rounding)
 
 

@@ -1,17 +1,17 @@
 """Compare two modules on what they have in common: the words that both know, the shorter context, the same ends."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from ..core.weights import Slot
 from . import roles
-from .matching import name_in, shape_of
-from .result import Row
+from .matching import name_in, shape_of, value_of
+from .result import Difference, Row
 from .side import Side
 from .snapshot import Snapshot
 
 RESIZED = "Resized"
-MOST_PADDING = 1024  # rows of the original's vocabulary that a port may leave out
+ROUND_NUMBERS = 8, 16, 32, 64, 128, 256, 512, 1024  # to whose multiples a vocabulary is padded
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,7 @@ class Common:
     rows: Mapping[str, int] = field(default_factory=dict)  # by role, of the tables that differ in length
     headless: bool = False  # whether only one of them has a head
     notes: tuple[Row, ...] = ()
+    cut: tuple[Difference, ...] = ()  # words that the port lacks, and whose rows the original has filled
 
     def of(self, slots: roles.Slots) -> roles.Slots:
         kept = {key: slot for key, slot in slots.items() if not (self.headless and roles.is_head(key))}
@@ -41,12 +42,23 @@ def common(snapshot: Snapshot, side: Side) -> Common:
     tables |= {key: pair for key, pair in lengths.items() if roles.is_head(key) and pair in tables.values()}
     headless = any(map(roles.is_head, theirs)) != any(map(roles.is_head, ours)) and side.has_ends
     notes = dict.fromkeys(_said(name_in(snapshot, key), side.names(ours[key])[0], *tables[key]) for key in tables)
-    return Common({key: min(pair) for key, pair in tables.items()}, headless, tuple(notes))
+    words = [key for key in tables if roles.is_words(key) or roles.is_head(key)]
+    cut = [each for key in words for each in _cut(snapshot, key, *tables[key])]
+    return Common({key: min(pair) for key, pair in tables.items()}, headless, tuple(notes), tuple(cut[:1]))
 
 
 def _is_padding(key: str, theirs: int, ours: int) -> bool:
     """A port may drop the rows that only rounded the vocabulary up."""
-    return ours > theirs or not roles.is_words(key) or (theirs % 8 == 0 and theirs - ours < min(MOST_PADDING, ours))
+    padded = [ours + -ours % number for number in ROUND_NUMBERS if number < ours]
+    return ours > theirs or not roles.is_words(key) or theirs in padded
+
+
+def _cut(snapshot: Snapshot, key: str, theirs: int, ours: int) -> Iterator[Difference]:
+    """Rows that are all alike stand for no words. Of any others, nobody can tell that they are unused."""
+    rows = value_of(snapshot.weights[key]).squeeze()[ours:]
+    if rows.any() and (len(rows) == 1 or (rows != rows[0]).any()):
+        said = f"It has {ours:,} words, and the last {len(rows):,} rows of `{name_in(snapshot, key)}` may be in use."
+        yield Difference("missing words", f"{said} Give it {theirs:,}, or zero those rows if they are padding.")
 
 
 def _said(their_name: str, our_name: str, theirs: int, ours: int) -> Row:

@@ -7,7 +7,7 @@ from ..reports.data import Data
 from ..reports.wording import count, some
 from . import conventions, matching
 from .comparison import Comparison
-from .result import CHANGED, CONVENTION, NOT_CHECKED, Difference, Row
+from .result import CHANGED, NOT_CHECKED, Difference, Row
 
 
 def outputs(comparison: Comparison, label: str = CHANGED) -> Iterator[Row]:
@@ -42,10 +42,11 @@ def notes(comparison: Comparison) -> Iterator[Row]:
     yield from snapshot.gaps
 
 
-def storing(comparison: Comparison, but: str = "") -> Iterator[Row]:
+def storing(comparison: Comparison) -> dict[str, str]:
+    """By topic, each way in which it lays out its weights otherwise."""
     before, now = comparison.snapshot.facts.storing, conventions.storing(comparison.side)
-    for topic in (topic for topic in before if now.get(topic, before[topic]) != before[topic] and topic != but):
-        yield CONVENTION, f"{topic.capitalize()}: {now[topic]}, where it was {before[topic]}."
+    changed = [topic for topic in before if now.get(topic, before[topic]) != before[topic]]
+    return {topic: f"{topic.capitalize()}: {now[topic]}, where it was {before[topic]}." for topic in changed}
 
 
 def steps(comparison: Comparison, differences: list[Difference]) -> list[Data]:

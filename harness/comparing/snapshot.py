@@ -14,12 +14,12 @@ from ..reports.data import Data
 from ..reports.wording import some
 from ..tracing.ops import REFUSALS, describe
 from . import calls, conventions, roles
+from .folder import FORMAT
 from .result import NOT_CHECKED, Row, Unusable
 from .side import Side
 from .traits import traits_of
 from .trials import LONGEST, PLAIN, Trial
 
-FORMAT = 2
 MAY_MASK = re.compile("mask|pad|len", re.IGNORECASE).search
 STATES_REACH = re.compile("window|chunk_size", re.IGNORECASE).search
 

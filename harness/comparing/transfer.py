@@ -17,6 +17,7 @@ from .pair import Pair, given, paired
 from .resizing import RESIZED
 from .result import BY_NAME, Result, Row, Unusable, warned
 from .side import Side
+from .vocabulary import further_words
 
 LEFT = "Not carried"
 NUMBER = re.compile(r"(?<![^.])\d+(?=\.)")
@@ -38,17 +39,20 @@ def transferring(old: nn.Module, new: nn.Module, old_hints: Hinted, new_hints: H
         if not isinstance(module, nn.Module):
             raise TypeError(f"got {type(module).__name__}, expected a torch.nn.Module")
     with paired(given(old, old_hints, True), given(new, new_hints, True), real=True) as pair:
-        if not (result := judged(pair, [], "has the weights of")):
+        words = [*pair.scope.common.cut, *further_words(pair.comparison)] if pair.comparison.agrees else []
+        if not (result := judged(pair, words, "has the weights of")):
             return replace(result, title=f"{result.title}. Nothing was transferred.")
         side, held = pair.comparison.side, roles.held(pair.comparison.fit.slots)
         # What no output depends on, such as a second head, has no role and can only go by name.
         unfilled = {name: each for name, each in side.weights.items() if each not in held}
-        named = [name for name, slot in pair.spare.items() if name in unfilled and unfilled[name].shape == slot.shape]
+        spare = pair.original.spare
+        named = [name for name, slot in spare.items() if name in unfilled and unfilled[name].shape == slot.shape]
         for name in named:
-            unfilled[name].data.copy_(pair.spare[name].read().cpu())
+            unfilled[name].data.copy_(spare[name].read().cpu())
         _write(side, [*held, *(unfilled[name] for name in named)])
         mapping = list(_mapping(pair))
-        said = [("Mapping", _in_lines(mapping)), *result.rows, *_bridged(pair), *_left(pair.spare, unfilled, named)]
+        said = [("Mapping", _in_lines(mapping)), *result.rows, *_bridged(pair), *_left(spare, unfilled, named)]
+        said += _carry_buffers(pair)
         return replace(result, rows=said, mapping=mapping)
 
 
@@ -68,6 +72,18 @@ def _write(side: Side, parameters: list[Tensor]) -> None:
             real.copy_(value.to(real.device))
         if not (torch.equal(real.cpu(), value) or torch.allclose(real.cpu(), value, 0, 0, equal_nan=True)):
             raise RuntimeError(f"`{side.paths[parameter]}` on {real.device} does not hold what was written")
+
+
+def _carry_buffers(pair: Pair) -> list[Row]:
+    theirs, ours = pair.original.buffers, pair.buffers
+    for own, name in pair.lent.items():
+        with torch.inference_mode(ours.real[own].is_inference()):
+            ours.real[own].copy_(theirs.real[name].cpu().to(ours.real[own].dtype))
+    said = [("Buffers", f"{some([*pair.lent], 4)} got the original's values.")] if pair.lent else []
+    kept = [name for name in ours.real if name not in pair.lent]
+    said += [("Own buffers", f"{some(kept, 4)} stayed as the new module made them.")] if kept else []
+    left = [name for name in theirs.learnt if name not in pair.lent.values()]
+    return said + ([(LEFT, f"The learnt buffers {some(left, 3)} of the old module.")] if left else [])
 
 
 def _mapping(pair: Pair) -> Iterator[Data]:
@@ -111,7 +127,7 @@ def _bridged(pair: Pair) -> Iterator[Row]:
     if any(
         slots[key].shape.numel() < slots[key].parameters[0].numel() for key in pair.scope.common.rows if key in slots
     ):
-        yield RESIZED, "The further rows are now zero. Do not use their ids, positions or logits before training them."
+        yield RESIZED, "Further words got the mean row and further positions zero. Train them before you use them."
     if pair.scope.common.headless:
         yield "Head", "Only one of them has a head, so they were compared up to the last layer."
 

@@ -3,9 +3,10 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
+if TYPE_CHECKING:  # the command line imports this file, and must not wait for torch
+    from torch import Tensor
 
 GAP = re.compile(r"\{([^{}]*)\}")
 
@@ -49,7 +50,7 @@ class Finding:
     stages: list[str]
     consequences: list[str] = field(default_factory=list)
     clause: str | None = None  # the id of the failing clause that shows it
-    picture: tuple[Tensor, Tensor] | None = None  # expected and actual, [position, feature]
+    picture: "tuple[Tensor, Tensor] | None" = None  # expected and actual, [position, feature]
 
     @property
     def id(self) -> str:

@@ -56,7 +56,10 @@ def page_names(submissions: Iterable[str]) -> dict[str, str]:
     shared = len(os.path.commonprefix([each[:-1] for each in parts.values()]))
     names: dict[str, str] = {}
     for submission, each in parts.items():
-        stem = re.sub(r"\W+", "-", re.sub(r"\.(py|ipynb)\b", "", "-".join(each[shared:]))).strip("-")[:60] or "page"
+        stem = (
+            re.sub(r"\W+", "-", re.sub(r"(?i)\.(py|ipynb|zip)\b", "", "-".join(each[shared:]))).strip("-")[:60]
+            or "page"
+        )
         taken = {name.casefold() for name in names.values()}
         options = [f"{stem}.html", *(f"{stem}-{number}.html" for number in range(2, len(taken) + 2))]
         names[submission] = next(name for name in options if name.casefold() not in taken)

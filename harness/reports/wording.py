@@ -61,7 +61,7 @@ def first_trouble(reports: Sequence[Data]) -> str:
             return " ".join(report["error"].split())
         for finding in filter(matters, report["findings"]):
             return " ".join([finding["summary"], *(f"At {where}" for where, _ in spots(finding, 1)[:1])])
-    return ""
+    return next((warning for report in own(reports) for warning in report["warnings"]), "")
 
 
 def rows(reports: Sequence[Data], marking: bool) -> dict[str, list[Data]]:
@@ -91,7 +91,7 @@ def cell_name(notebook: str, number: int) -> str:
 
 
 def split_cell(file: str) -> tuple[str, int | None]:
-    match = re.fullmatch(r"(.*\.ipynb):cell (\d+)", file, re.DOTALL)
+    match = re.fullmatch(r"(.*\.ipynb):cell (\d+)", file, re.DOTALL | re.IGNORECASE)
     return (match[1], int(match[2])) if match else (file, None)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from .errors import TargetError
+from .loading.program import Missing
 from .sizes import guess
 
 
@@ -20,6 +21,8 @@ class Built:
 
 def build(value: object, hints: Mapping[str, Any]) -> Built:
     """Arguments that have to be chosen agree with the hints."""
+    if isinstance(value, Missing):
+        raise TargetError(value._reason)
     if isinstance(value, nn.Module):
         return Built(value)
     if not callable(value) or (isinstance(value, type) and not issubclass(value, nn.Module)):

@@ -12,6 +12,7 @@ from . import pretrained
 from .errors import TargetError
 from .isolation import Stopped, isolated, stop_all
 from .loading.folders import SUFFIXES, Group, groups, with_its_scripts
+from .submissions import attempts, chosen, is_a_bundle, unpacked
 
 JOB = f"{__package__}.worker:check"
 NO_MODEL = "It defines no nn.Module class, and no function that looks like a part of a Transformer."
@@ -30,6 +31,7 @@ class Run:
     models_only: bool = False
     solution: Solution | None = None
     alone: bool = True
+    marking: bool = False
 
 
 def held_to(solution: str, run: Run) -> Run:
@@ -68,22 +70,27 @@ def check_target(target: str, run: Run) -> list[Data]:
 
 def _surveyed(target: str, run: Run) -> list[Data]:
     try:
-        parts = _groups(target, together=bool(run.solution))
+        if (run.marking or run.solution) and is_a_bundle(target):
+            with unpacked(target) as (folder, renamed):
+                tried = attempts(folder, together=bool(run.solution))
+                return renamed(chosen(target, {each: _of_groups(target, each.groups, run) for each in tried}))
+        return _of_groups(target, _groups(target), run)
     except TargetError as error:
         return [listed(failure(target, str(error)), target)]
+
+
+def _of_groups(target: str, parts: Sequence[Group | None], run: Run) -> list[Data]:
     reports = [report for group in parts for report in _reports(target, group, run)]
     return _without_false_praise(_with_parts(_skipping(reports)))
 
 
-def _groups(target: str, together: bool) -> Sequence[Group | None]:
+def _groups(target: str) -> Sequence[Group | None]:
     """None for a target that names its module."""
     if pretrained.names_one(target):
         return [None]
     if os.path.isdir(target):
-        found = groups(Path(target))
-        files, scripts = (tuple(file for each in found for file in getattr(each, key)) for key in ("files", "scripts"))
-        return [Group(files, scripts)] if together else found
-    if os.path.isfile(target) and not target.endswith(SUFFIXES):
+        return groups(Path(target))
+    if os.path.isfile(target) and not target.lower().endswith(SUFFIXES):
         raise TargetError(f"{target} is neither a Python file nor a notebook.")
     source = target.removesuffix(":")
     is_file = os.path.isfile(source) or (source.endswith(SUFFIXES) and not re.search(r"\.(py|ipynb):", source))

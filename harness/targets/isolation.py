@@ -6,6 +6,7 @@ This is the command's side, and `server` is the other.
 import atexit
 import contextlib
 import json
+import math
 import os
 import pickle
 import queue
@@ -14,7 +15,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,9 +23,13 @@ from typing import Any
 from rich.console import Console
 
 from .errors import where_it_stood
-from .server import Request
+from .server import STACK, Request
 
 GRACE = 10  # seconds. A job ends itself when its time is up, unless its code has switched that off
+CPU_LIMITS = (  # a quota and its period, in the two versions of cgroups
+    ["/sys/fs/cgroup/cpu.max"],
+    ["/sys/fs/cgroup/cpu/cpu.cfs_quota_us", "/sys/fs/cgroup/cpu/cpu.cfs_period_us"],
+)
 START = 600  # seconds for importing torch, which no job's timeout should pay for
 
 
@@ -42,16 +47,19 @@ IDLE: list[Server] = []  # each has imported torch, and waits for a job
 BUSY: list[Server] = []
 
 
-def isolated(job: str, *arguments: Any, timeout: float, alone: bool = True) -> Iterator[Any]:
+def isolated(
+    job: str, *arguments: Any, timeout: float, alone: bool = True, outputs: Sequence[str] = ()
+) -> Iterator[Any]:
     """What the generator `module:function` yields, as JSON. It has `timeout` seconds for each item.
 
-    Several threads may call this at once. Their jobs are not `alone`, and get one core each and no progress line.
+    It can change no file outside the folders of `outputs`. Several threads may call this at once. Their jobs are not
+    `alone`, and get one core each and no progress line.
     """
     with tempfile.TemporaryDirectory() as folder:
-        dump = Path(folder, "stack")
+        dump = Path(folder, STACK)
         dump.touch()
         paths = [path for path in sys.path if path]
-        request = Request(job, arguments, timeout, str(dump), os.getcwd(), paths, dict(os.environ), alone)
+        request = Request(job, arguments, timeout, folder, outputs, os.getcwd(), paths, dict(os.environ), alone)
         code = yield from _answers(request)
         stack = dump.read_text(encoding="ascii", errors="replace")
     if code is None:
@@ -66,6 +74,7 @@ def _answers(request: Request) -> Any:
     """Yields the job's items. Returns None if it finished, and otherwise its exit code or "late"."""
     sent = pickle.dumps(request)
     server, finished, wait, reusable = _server(), False, float(START), False
+    failure = None
     try:
         assert server.process.stdin
         with contextlib.suppress(OSError):  # a server that has died says so below
@@ -73,9 +82,12 @@ def _answers(request: Request) -> Any:
             server.process.stdin.flush()
         while "exit" not in (message := server.messages.get(timeout=wait)):
             wait, finished = request.timeout + GRACE, "finished" in message
+            failure = message.get("failed")
             if "item" in message:
                 yield message["item"]
         reusable = "ready" in message
+        if failure := failure or message.get("failed"):
+            raise Stopped(f"transformer-spec itself failed. This says nothing about your module.\n{failure}")
         return None if finished else message["exit"]
     except queue.Empty:
         return "late"
@@ -85,6 +97,16 @@ def _answers(request: Request) -> Any:
             IDLE.append(server)
         else:
             _stop(server)
+
+
+def cores() -> int:
+    """Those that this process may use, within a container's limit."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for files in CPU_LIMITS:
+        with contextlib.suppress(OSError, ValueError):  # there is no such file, or it says "max"
+            quota, period = (int(word) for file in files for word in Path(file).read_text(encoding="ascii").split())
+            return min(allowed, math.ceil(quota / period)) if quota > 0 else allowed
+    return allowed
 
 
 def _server() -> Server:

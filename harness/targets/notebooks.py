@@ -5,7 +5,7 @@ import re
 from ..reports.wording import cell_name
 
 # These run their cell as Python, or save it to be imported. Any other cell magic holds another language.
-PYTHON_MAGIC = re.compile(r"\A(\s*)%%(time|capture|prun|writefile \S+\.py)\b.*")
+PYTHON_MAGIC = re.compile(r"\A(\s*)%%(time|capture|prun|(?:write)?file +(?:-a +)?\S+\.py)\b.*")
 
 
 def cells(file: str) -> dict[str, str]:

@@ -1,11 +1,17 @@
-"""A model of transformers as a target: `hf:NAME`, or a folder written by `save_pretrained`."""
+"""A model of transformers as a target: `hf:NAME`, `hf:NAME@REVISION`, or a folder written by `save_pretrained`."""
 
+import contextlib
+import copy
+import os
+import sys
+from collections.abc import Collection
 from importlib.util import find_spec
 from os.path import isfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .errors import TargetError
+from .loading.folders import groups
 
 if TYPE_CHECKING:
     from torch import nn
@@ -17,7 +23,7 @@ WEIGHTS = "*.safetensors", "pytorch_model*.bin"
 def names_one(target: str) -> bool:
     folder = Path(target)
     is_saved = isfile(folder / "config.json") and any(any(folder.glob(pattern)) for pattern in WEIGHTS)
-    return target.startswith(PREFIX) or is_saved
+    return target.startswith(PREFIX) or (is_saved and not groups(folder))  # beside code, the code is what is meant
 
 
 def load(target: str) -> "nn.Module":
@@ -26,11 +32,14 @@ def load(target: str) -> "nn.Module":
         raise TargetError(f"{target} needs transformers: pip install 'transformer-spec[hf]'")
     import transformers
 
-    name = target.removeprefix(PREFIX)
+    path = target.removeprefix(PREFIX)
+    name, _, revision = (path, "", "") if os.path.isdir(path) else path.partition("@")
+    source = {"revision": revision or "main", "trust_remote_code": False}
     try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = transformers.AutoConfig.from_pretrained(name, **source)
+        _require_safetensors(name, source["revision"])
         model, loading = _class_of(config).from_pretrained(
-            name, config=config, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+            name, config=config, use_safetensors=True, output_loading_info=True, **source
         )
     except Exception as error:  # the hub, JSON and safetensors each have errors of their own
         reason = str(error).strip().partition("\n")[0]
@@ -39,14 +48,47 @@ def load(target: str) -> "nn.Module":
         ) from error
     if missing := sorted(loading["missing_keys"]):  # transformers has filled them at random
         raise TargetError(f"Cannot load {target}: it lacks {len(missing)} of its weights, such as {missing[0]}.")
+    if extra := _of_no_other_head(model, loading["unexpected_keys"]):
+        has = f"{type(model).__name__} has no place for {len(extra)} of its weights"
+        raise TargetError(f"Cannot load {target}: {has}, such as {extra[0]}.")
     module: nn.Module = model.eval()
     return module
+
+
+def _of_no_other_head(model: Any, names: Collection[str]) -> list[str]:
+    """A checkpoint may also hold the heads that its architecture has for other tasks, as BERT's do."""
+    import torch
+
+    def plain(name: str) -> str:
+        return name.removeprefix(f"{model.base_model_prefix}.")
+
+    known: set[str] = set()
+    for kind in vars(sys.modules[type(model).__module__]).values() if names else ():
+        if isinstance(kind, type) and getattr(kind, "config_class", None) is type(model.config):
+            with contextlib.suppress(Exception), torch.device("meta"):  # some need another configuration
+                known |= set(map(plain, kind(copy.deepcopy(model.config)).state_dict()))
+    return sorted(name for name in names if plain(name) not in known)
+
+
+def _require_safetensors(name: str, revision: object) -> None:
+    """Told to use safetensors that are absent, transformers asks a service to open a request in that repository."""
+    from transformers.utils import cached_file
+
+    for file in "model.safetensors", "model.safetensors.index.json":
+        with contextlib.suppress(OSError):
+            if cached_file(name, file, revision=revision):
+                return
+    raise TargetError("No model.safetensors was found in it.")
 
 
 def _class_of(config: Any) -> Any:
     """The class that was saved, so that the model keeps its head."""
     import transformers
 
-    saved = [getattr(transformers, name, None) for name in config.architectures or []]
+    if not config.architectures:
+        return transformers.AutoModel
+    saved = [getattr(transformers, name, None) for name in config.architectures]
     models = [each for each in saved if isinstance(each, type) and issubclass(each, transformers.PreTrainedModel)]
-    return models[0] if models else transformers.AutoModel
+    if not models:
+        raise TargetError(f"transformers has no architecture {config.architectures[0]}.")
+    return models[0]

@@ -14,10 +14,13 @@ import signal
 import sys
 import threading
 import traceback
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn, TextIO
 
 FORKS = sys.platform == "linux"
+OURS = __name__.partition(".")[0]
+STACK = "stack"  # the file in the scratch folder that gets the stack of a job that hangs or crashes
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,8 @@ class Request:
     job: str
     arguments: tuple[Any, ...]
     timeout: float
-    dump: str  # the file that gets the stack of a job that hangs or crashes
+    scratch: str
+    outputs: Sequence[str]  # the other folders that it may write to
     folder: str
     path: list[str]
     environment: dict[str, str]
@@ -40,19 +44,38 @@ def serve() -> None:
     sys.stdout = sys.stderr
     while requests.peek():
         request: Request = pickle.load(requests)  # from the command itself, never from a file
-        if request.job.startswith(f"{__package__}."):
-            importlib.import_module(request.job.partition(":")[0])
+        try:
+            _preload(request.job)
+        except Exception as error:
+            _answer(answers, failed=_cause(error), exit=2)
+            return
         gc.freeze()  # or each job's collector would walk, and so copy, all of torch
         if not (child := os.fork() if FORKS else 0):
             _work(request, requests.fileno(), answers)
         _answer(answers, exit=os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), ready=True)
 
 
+def _preload(job: str) -> None:
+    """Once for all jobs, and before a user's file can shadow anything."""
+    from .confining import confine, diverting  # noqa: F401
+
+    list(diverting.installed())
+    if job.startswith(f"{OURS}."):
+        importlib.import_module(job.partition(":")[0])
+
+
+def _cause(error: BaseException) -> str:
+    """Of a failure that the job's own code did not answer for."""
+    traceback.print_exception(error)
+    last = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__}: {error}\nAt {last.filename}:{last.lineno}"
+
+
 def _work(request: Request, requests: int, answers: TextIO) -> NoReturn:
     try:
-        threading.Thread(target=_leave_with_the_command, args=(requests,), daemon=True).start()
         _settle(request)
-        dump = os.open(request.dump, os.O_WRONLY)
+        threading.Thread(target=_leave_with_the_command, args=(requests,), daemon=True).start()
+        dump = os.open(os.path.join(request.scratch, STACK), os.O_WRONLY)
         faulthandler.enable(dump)
         _answer(answers, started=True)
         faulthandler.dump_traceback_later(request.timeout, file=dump, exit=True)
@@ -61,19 +84,22 @@ def _work(request: Request, requests: int, answers: TextIO) -> NoReturn:
             faulthandler.dump_traceback_later(request.timeout, file=dump, exit=True)
         sys.stderr.flush()
         _answer(answers, finished=True)
-    except BaseException:
-        traceback.print_exc()
+    except BaseException as error:
+        _answer(answers, failed=_cause(error))
         os._exit(2)
     os._exit(0)
 
 
 def _settle(request: Request) -> None:
     """Take on the command's surroundings as they are now."""
+    from .confining.confine import confine
+
     os.chdir(request.folder)
     os.environ.clear()
     os.environ.update(request.environment)
     sys.path[:] = request.path
     sys.dont_write_bytecode = True
+    confine(request.scratch, request.outputs)
     if not request.alone:
         os.environ["TERM"] = "dumb"
         importlib.import_module("torch").set_num_threads(1)

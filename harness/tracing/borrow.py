@@ -23,6 +23,7 @@ from ..core.oracle import reference_path
 from ..core.weights import members, randomise
 from .copies import Attributes, OnCpu, copies_of
 from .exclusive import exclusive, raise_interrupt
+from .functions import announcing
 from .ops import DEFAULT_EPS
 from .standins import standing_in
 from .state import containers_of, exchange, exchanging, held, snapshot
@@ -121,6 +122,7 @@ def borrow(module: nn.Module, format_1: bool = False) -> Iterator[Borrowed]:
             if isinstance(each, nn.Module):
                 _settle(each)
         stack.enter_context(standing_in())
+        stack.enter_context(announcing())
         borrowed.attributes.originals = {copies[id(each)]: each for each in plain}
         borrowed.attributes.keep()
         yield borrowed

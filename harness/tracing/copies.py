@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .ops import name_of
+from .private import version_of
 from .state import Container, exchange, snapshot
 
 
@@ -72,17 +73,20 @@ class Attributes:
     containers: list[Container]
     originals: dict[Tensor, Tensor] = field(default_factory=dict)  # by copy
     versions: list[int] = field(default_factory=list)  # of the copies, when they were new
+    vectors: dict[Tensor, Tensor] = field(default_factory=dict)  # their values: a batch norm's writes are not counted
     restore: Callable[[], None] = lambda: None
 
     def keep(self) -> None:
-        self.versions = [each._version for each in self.originals]
+        self.versions = [*map(version_of, self.originals)]
+        self.vectors = {each: each.clone() for each in self.originals if each.ndim == 1 and each.is_floating_point()}
         self.restore = snapshot(self.containers)
 
     def reset(self) -> None:
         self.restore()
         written = [
-            each for each, version in zip(self.originals, self.versions, strict=True) if each._version != version
+            each for each, version in zip(self.originals, self.versions, strict=True) if version_of(each) != version
         ]
+        written += [each for each, then in self.vectors.items() if not each.equal(then) and each not in {*written}]
         if written:  # they are replaced and not written back, since earlier passes may still hold them
             stale = {id(each): self.originals.pop(each) for each in written}
             with torch.inference_mode(False):

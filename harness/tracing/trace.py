@@ -1,7 +1,5 @@
 """Record one forward pass as a graph of torch calls. Hooks would not do: code that calls `.forward` bypasses them."""
 
-import sys
-import traceback
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -15,13 +13,14 @@ from torch.overrides import TorchFunctionMode
 
 from ..core.case import Case
 from .borrow import Borrowed
+from .functions import RUNNING
 from .graph import Applied, Node
 from .ops import here, in_float64, in_place, leaves, mapped, name_of
+from .private import version_of
 from .spelling import SPELT_OUT, is_fused
 from .steady import without_dropout
 
 QUESTIONS = {"shape", "size", "dim", "ndim", "dtype", "device", "len", "version", "is_floating_point", "requires_grad"}
-APPLY = torch.autograd.Function.apply.__code__
 Call = Callable[[Case], Tensor]
 
 
@@ -52,7 +51,6 @@ class Recorder(TorchFunctionMode):
         self._known: dict[int, tuple[Tensor, int, Node]] = {}  # holding the tensor keeps its id from being reused
         self._within = ""
         self._tracking = torch.is_grad_enabled()
-        self._applied: Applied | None = None  # the latest
         self._sharing: dict[int, list[Node]] = defaultdict(list)  # by storage, of the first `_indexed` nodes
         self._indexed = 0
         self._writes: dict[int, list[tuple[Node, Tensor]]] = defaultdict(list)  # by storage
@@ -122,12 +120,7 @@ class Recorder(TorchFunctionMode):
 
     def _applying(self) -> Applied | None:
         """The outermost `autograd.Function` that is running. Torch switches gradients off inside one."""
-        if torch.is_grad_enabled() or not self._tracking:
-            return None
-        calls = [frame.f_locals for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code is APPLY]
-        if calls and not (self._applied and self._applied.args is calls[-1]["args"]):
-            self._applied = Applied(calls[-1]["cls"], calls[-1]["args"])
-        return self._applied if calls else None
+        return RUNNING.get() if self._tracking and not torch.is_grad_enabled() else None
 
     def _node(self, tensor: Tensor) -> Node:
         _, version, node = self._known.get(id(tensor), (None, 0, None))
@@ -136,7 +129,7 @@ class Recorder(TorchFunctionMode):
             return self._add(tensor, Node(tensor.detach(), 0, parameter=parameter, weighty=parameter is not None))
         if node.applied:  # its result joins autograd only on the way out
             node.tracked = tensor.requires_grad
-        if version != _version(tensor) and node.parameter is None:
+        if version != version_of(tensor) and node.parameter is None:
             for write, view in [each for each in self._writes[_storage(tensor)] if each[0].index > node.index]:
                 node = self._written(tensor, node, write, view)
         return node
@@ -153,7 +146,7 @@ class Recorder(TorchFunctionMode):
         for parent in node.parents:
             parent.readers.append(weakref.ref(node))
         self.nodes.append(node)
-        self._known[id(tensor)] = tensor, _version(tensor), node
+        self._known[id(tensor)] = tensor, version_of(tensor), node
         return node
 
     def _preserve(self, overwritten: Tensor) -> None:
@@ -171,10 +164,6 @@ def _value_parents(op: str, read: tuple[Node, ...]) -> tuple[Node, ...]:
     if op.endswith("_as") or op == "to":  # the other tensor lends only its shape or type
         return read[:1]
     return read[-1:] if op == "copy" and read[0].weighty else read  # nothing is left of those weights
-
-
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
 
 
 def _storage(tensor: Tensor) -> int:

@@ -1,7 +1,6 @@
 """Keep torch.compile and DistributedDataParallel from noticing that a module was borrowed."""
 
 import contextlib
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import nn
 from torch.autograd.graph import get_gradient_edge
 
 from ..core.weights import members
+from .private import compiler_is_loaded, is_compiled
 from .state import exchanging
 
 PARALLEL = (nn.DataParallel.forward, nn.parallel.DistributedDataParallel.forward)
@@ -17,7 +17,7 @@ PARALLEL = (nn.DataParallel.forward, nn.parallel.DistributedDataParallel.forward
 
 def unwrapped(module: nn.Module) -> nn.Module:
     """The module inside any wrappers that only compile or distribute it."""
-    if _is_compiled(module) or is_parallel(module):
+    if is_compiled(module) or is_parallel(module):
         return unwrapped(next(module.children()))
     return module
 
@@ -26,19 +26,14 @@ def is_parallel(module: nn.Module) -> bool:
     return getattr(type(module), "forward", None) in PARALLEL
 
 
-def _is_compiled(module: nn.Module) -> bool:
-    return [name for name, _ in module.named_children()] == ["_orig_mod"]  # the name that its state dict shows
-
-
 @contextlib.contextmanager
 def uncompiled(module: nn.Module) -> Iterator[None]:
     """Compiled code runs eagerly, and compiled submodules have the paths that they had before."""
     modules = [each for each in members(module).values() if isinstance(each, nn.Module)]
-    inner = {id(each): next(each.children()) for each in modules if _is_compiled(each)}
-    may_compile = "torch._dynamo" in sys.modules  # setting a stance would import it, which takes seconds
+    inner = {id(each): next(each.children()) for each in modules if is_compiled(each)}
     with (
         exchanging(module, inner),
-        torch.compiler.set_stance("force_eager") if may_compile else contextlib.nullcontext(),
+        torch.compiler.set_stance("force_eager") if compiler_is_loaded() else contextlib.nullcontext(),
     ):
         yield
 

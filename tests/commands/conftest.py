@@ -44,7 +44,7 @@ def inline(write, monkeypatch):
             yield json.loads(json.dumps(message))
 
     monkeypatch.setattr(checking, "isolated", isolated)
-    monkeypatch.setattr("os.cpu_count", lambda: 1)
+    monkeypatch.setattr("transformer_spec.commands.check.cores", lambda: 1)
 
 
 @pytest.fixture

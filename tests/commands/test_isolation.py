@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from commands.support import ATTENTION, COMMAND, HEAD, notebook, reports
 
-from transformer_spec.targets.isolation import Stopped, isolated
+from transformer_spec.targets.isolation import Stopped, cores, isolated
 
 JOB = "import os, sys, time\ndef run(code):\n  exec(code)\n  yield vars(os).get('mark')\n"
 
@@ -33,7 +33,7 @@ def test_a_job_has_the_commands_folder_and_environment(run, monkeypatch):
     ("code", "timeout", "message"),
     [
         ("os._exit(0)", 60, "exited with code 0"),
-        ("1 / 0", 60, "exited with code 2"),
+        ("1 / 0", 60, "itself failed.*\nZeroDivisionError: division by zero"),
         ("os.kill(os.getpid(), 9)", 60, "signal 9"),
         ("os.abort()", 60, "It stood at 作业.job.py:3"),
         ("time.sleep(1000)", 1, r"did not finish within 1 s.*\nIt stood at 作业.job.py:3\n    exec\(code\)"),
@@ -85,3 +85,15 @@ def test_a_notebook_that_hangs_shows_its_cell(write):
     (report,) = reports("work.ipynb", "--timeout", "8")
     assert report["target"] == "work.ipynb:Attention"
     assert "It stood at work.ipynb:cell 3:9\n    while True:" in report["error"]
+
+
+def test_a_failure_to_load_our_own_code_shows_its_cause():
+    with pytest.raises(Stopped, match="ModuleNotFoundError: No module named 'transformer_spec.absent'"):
+        list(isolated("transformer_spec.absent:job", timeout=60))
+
+
+@pytest.mark.parametrize(("limit", "expected"), [("150000 100000", 2), ("max 100000", 64), ("-1 100000", 64)])
+def test_jobs_keep_to_a_containers_limit(write, monkeypatch, limit, expected):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+    monkeypatch.setattr("transformer_spec.targets.isolation.CPU_LIMITS", [["absent"], [write("cpu.max", limit)]])
+    assert cores() == expected

@@ -57,7 +57,7 @@ def test_a_needed_name_has_the_value_that_the_file_gives_it(write, checked, scri
         "while True: pass",
         "raise SystemExit",
         "open('net.py', 'w')",
-        "for step in range(10**12):\n  value = 2\n  loss.backward()",
+        "for step in range(10**12):\n  loss = torch.ones(1, requires_grad=True)\n  loss.backward()\n  value = 2",
         "class Data(torch.utils.data.Dataset):\n  rows = open('net.py', 'w')",
     ],
 )
@@ -69,8 +69,8 @@ def test_the_rest_of_the_script_is_not_run(write, checked, line):
 @pytest.mark.parametrize(
     ("expression", "said"),
     [
-        ("open('kept.txt', 'w')", "It changes a file"),
-        ("__import__('os').remove('kept.txt')", "It changes a file"),
+        ("nn.Linear(1, 1)(torch.ones(1)).backward()", "It trains"),
+        ("torch.optim.SGD([torch.ones(1)]).step()", "It trains"),
         ("__import__('os').system('exit')", "It starts a program"),
         ("__import__('pickle').loads(b'cos\\nsep\\n.')", "It loads a pickle"),
         ("nn.Embedding(10**5, 10**3)", "over 60,000,000 parameters"),
@@ -78,10 +78,37 @@ def test_the_rest_of_the_script_is_not_run(write, checked, line):
     ],
 )
 def test_a_needed_statement_that_does_more_than_define_is_stopped(write, checked, expression, said):
-    write("kept.txt", "kept")
     (report,) = reports(write("net.py", f"{HEAD}import absent\ntable = {expression}\n{module('Net', '', 'table[0]')}"))
     assert said in report["error"] and "net.py:" in report["error"] and not checked
-    assert Path("kept.txt").read_text(encoding="utf-8") == "kept"
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        "def get_model():\n  model = Attention(8, 2)\n  fit(model)\n  return model",
+        "def build_model(state_dict):\n  model = Attention(8, 2)\n  model.load_state_dict(state_dict)\n  return model",
+        "def from_pretrained(name):\n  return Attention(*SIZES[name])",
+    ],
+)
+def test_a_function_that_trains_or_loads_is_no_factory(write, checked, function):
+    helper = "def fit(net):\n  net(torch.ones(1, 2, 8)).sum().backward()\n"
+    found = reports(write("net.py", f"{HEAD}{ATTENTION}{helper}{function}"))
+    assert [(each["target"], each["error"]) for each in found] == [("net.py:Attention", None)]
+
+
+def test_a_module_in_a_notebook_can_be_named(write, checked):
+    write("work.ipynb", notebook(HEAD, "%%file parts.py\n" + ATTENTION, "WIDTH = 12\n1 / 0"))
+    for expression in "Attention", "Attention(WIDTH, 3)":
+        assert reports(f"work.ipynb:{expression}")[0]["error"] is None
+    assert [each.heads for each, _ in checked] == [4, 3]
+    assert "Did you mean Attention" in reports("work.ipynb:Atention")[0]["error"]
+
+
+def test_a_siblings_usage_text_is_not_shown(write, checked):
+    script = "import argparse\nfrom net import Net\np = argparse.ArgumentParser()\np.add_argument('data')\n"
+    write("train.py", f"{script}args = p.parse_args()\nmodel = Net(args.data)")
+    result = invoke("check", write("net.py", HEAD + module("Net", "odd")))
+    assert "usage" not in result.output and checked
 
 
 def test_nothing_is_downloaded(write, checked):
@@ -207,8 +234,24 @@ def test_a_saved_model_of_transformers_is_loaded_with_its_weights(write, checked
     config = Path("saved/config.json")
     write(config, config.read_text(encoding="utf-8").replace('"n_layer": 1', '"n_layer": 2'))
     assert "it lacks 12 of its weights" in reports("saved")[0]["error"]
+    write(config, config.read_text(encoding="utf-8").replace('"n_layer": 2', '"n_layer": 0'))
+    assert "has no place for 11 of its weights" in reports("saved")[0]["error"]
+    write(config, config.read_text(encoding="utf-8").replace("GPT2LMHeadModel", "GPT2WithMore"))
+    assert "has no architecture GPT2WithMore" in reports("saved")[0]["error"]
+    write("saved/model.py", HEAD + ATTENTION)
+    assert reports("saved")[0]["target"].endswith("model.py:Attention")
+    Path("saved/model.py").unlink()
     Path("saved/model.safetensors").rename("saved/pytorch_model.bin")
     assert "Only safetensors are read" in reports("saved")[0]["error"]
+
+
+def test_a_revision_is_passed_on_and_no_conversion_is_asked_for(write, checked, monkeypatch):
+    hf, asked = pytest.importorskip("transformers"), []
+    monkeypatch.setattr(hf.AutoConfig, "from_pretrained", lambda name, revision, **_: asked.append((name, revision)))
+    monkeypatch.setattr(hf.utils, "cached_file", lambda name, file, revision: asked.append((name, revision)))
+    monkeypatch.setattr(hf.PreTrainedModel, "from_pretrained", None)
+    assert "No model.safetensors was found" in reports("hf:some/model@v2")[0]["error"]
+    assert set(asked) == {("some/model", "v2")}
 
 
 def test_without_transformers_the_extra_is_named(checked, monkeypatch):

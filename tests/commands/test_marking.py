@@ -1,6 +1,7 @@
 """`--like`, `--csv` and `--feedback`."""
 
 import csv
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -91,18 +92,19 @@ def test_a_class_gets_a_row_and_a_page_each(write, checked):
     )
     flags = "--like", "class/solution.py", "--csv", "marks.csv", "--feedback", "class/pages", "--html", "all.html"
     result = invoke("check", "class", *flags)
-    assert "3 submissions (deviates: 1, unchecked: 1, conforms: 1)" in result.stdout and "essay.pdf" in result.stderr
+    assert "4 submissions (deviates: 1, unchecked: 2, conforms: 1)" in result.stdout
     with open("marks.csv", encoding="utf-8-sig", newline="") as file:
         rows = list(csv.DictReader(file))
     assert [(Path(row["submission"]).name, row["verdict"], row["causes"]) for row in rows] == [
         ("=1+1.py", "deviates", "attention.scale"),
         ("broken.py", "unchecked", ""),
+        ("essay.pdf", "unchecked", ""),
         ("王", "conforms", ""),
     ]
-    assert rows[1]["first finding"].startswith("SyntaxError") and rows[2]["modules"] == "Block Attention"
+    assert rows[1]["first finding"].startswith("SyntaxError") and rows[3]["modules"] == "Block Attention"
     pages = [Path(row["feedback"]).read_text(encoding="utf-8") for row in rows]
-    assert ["Divide by the root" in page for page in pages] == [True, False, False] and "broken" not in pages[0]
-    assert "3 submissions" in Path("all.html").read_text(encoding="utf-8")
+    assert ["Divide by the root" in page for page in pages] == [True, False, False, False] and "broken" not in pages[0]
+    assert "4 submissions" in Path("all.html").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize("name", ["=a.py", "+a.py", "@a.py", " =a.py", "\t=a.py", "b;=a.py"])
@@ -119,5 +121,47 @@ def test_no_two_submissions_share_a_page():
 
 
 def test_a_folder_without_submissions_is_refused(write, checked):
-    write("class/notes.txt", "")
+    write("class/.hidden", "")
     assert "There is no submission" in invoke("check", "class", "--csv", "marks.csv").stderr
+
+
+def marks(write):
+    invoke("check", "class", "--like", write("solution.py", work()), "--csv", "marks.csv")
+    with open("marks.csv", encoding="utf-8-sig", newline="") as file:
+        return {Path(row["submission"]).name: (row["verdict"], row["first finding"]) for row in csv.DictReader(file)}
+
+
+def test_a_sheet_is_replaced_only_on_request(write, checked):
+    write("marks.csv", "edited")
+    arguments = "check", write("work.py", work()), "--csv", "marks.csv"
+    assert "pass --overwrite" in invoke(*arguments).stderr and Path("marks.csv").read_text() == "edited"
+    assert invoke(*arguments, "--overwrite").exit_code == 0 and "conforms" in Path("marks.csv").read_text("utf-8")
+
+
+def test_work_is_marked_however_it_was_handed_in(write, checked):
+    write("class/ada.PY", work())
+    write("class/bo/HW.PY", work())
+    write("class/cy/hw.rar", "")
+    write("class/di.zip", "damaged")
+    Path("class/ed").mkdir()
+    for archive, source in ("class/ed/hw.zip", work()), ("class/flo.ZIP", "import torch\n("):
+        with zipfile.ZipFile(archive, "w") as opened:
+            opened.writestr("hw/model.py", source)
+            opened.writestr("../escaped.py", "")
+    found = marks(write)
+    assert [name for name, (verdict, _) in found.items() if verdict == "conforms"] == ["ada.PY", "bo", "ed"]
+    assert found["cy"] == ("unchecked", "It holds no Python file and no notebook.")
+    assert "cannot be unpacked" in found["di.zip"][1] and str(Path("class/flo.ZIP/hw/model.py")) in found["flo.ZIP"][1]
+    assert not list(Path().rglob("escaped.py"))
+
+
+def test_a_draft_or_the_starter_file_beside_the_work_is_not_marked(write, checked):
+    right, wrong = (work(sample=each).replace("): pass", "): return x") for each in ("conforming", "deviating"))
+    starter = wrong.replace("return x", "raise NotImplementedError")
+    beside = {"ada": ("hw_old.py", wrong), "bo": ("assignment.py", starter), "cy": ("hw2.py", wrong)}
+    for student, (name, source) in (beside | {"di": ("hw2.py", right)}).items():
+        write(f"class/{student}/hw.py", right)
+        write(f"class/{student}/{name}", source)
+    found = marks(write)
+    assert [verdict for verdict, _ in found.values()] == ["conforms", "conforms", "unchecked", "conforms"]
+    assert "hw_old.py" in found["ada"][1] and "unclear which file is the work" in found["cy"][1]

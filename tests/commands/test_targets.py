@@ -38,7 +38,7 @@ def test_a_target_splits_at_the_right_colon(source, expression):
     assert split(source) == (source, "")
 
 
-@pytest.mark.parametrize("target", ["", "work/", ":Net", "model.pt", "my notes.ipynb"])
+@pytest.mark.parametrize("target", ["", "work/", ":Net", "model.pt", "my notes.txt"])
 def test_other_things_are_refused_with_the_forms(write, target):
     write("model.pt", "")
     assert "file.py:EXPR" in error_of(split, target)

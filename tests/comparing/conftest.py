@@ -15,7 +15,7 @@ from transformer_spec.targets.isolation import Stopped
 def invoke(monkeypatch, tmp_path):
     """The command's exit code and output, with its worker in this process."""
 
-    def inline(job, *arguments, timeout):
+    def inline(job, *arguments, timeout, outputs):
         if timeout == 1:
             raise Stopped("It did not finish within 1 s.")
         return [json.loads(json.dumps(message)) for message in pkgutil.resolve_name(job)(*arguments)]

@@ -22,7 +22,6 @@ MISTAKES = {
     "keys not turned": ({}, {"turns_keys": False}, "rotary.queries-and-keys-differ", "Only the queries are turned"),
     "eps": ({}, {"eps": 1e-5}, "eps", "eps 1e-05; the original has eps 1e-06"),
     "LayerNorm": ({}, {"centred": True}, "norm", "LayerNorm; the original has RMSNorm"),
-    "gain": ({"one_plus": True}, {}, "gain", "The gain is g, not 1 + g"),
     "scale added": ({"scale": 1}, {}, "scale", "the original has scores times 1"),
     "scale by width": ({}, {"scale": 0.25}, "scale", "scores times 0.25; the original has the usual scale"),
     "cap left out": ({"cap": 50}, {}, "cap on the scores", "the original has scores capped at 50"),
@@ -62,6 +61,30 @@ def test_another_style_is_the_same_function_and_both_come_back_as_they_were():
     assert "Rotary pairing: interleaved, where it was in halves." in str(result)
     assert "of up to 521 positions" in str(result)
     torch.testing.assert_close([module.state_dict() for module in modules], before, rtol=0, atol=0)
+
+
+def test_a_way_of_storing_differs_only_where_a_plain_load_would_succeed():
+    renamed = compare(original(one_plus=True), port())
+    assert renamed and "Gain: g, where it was 1 + g" in str(renamed)
+    (difference,) = compare(original(one_plus=True), original()).differences
+    assert difference.topic == "gain" and "`load_state_dict` takes" in difference.summary and difference.line
+
+
+def test_key_groups_that_are_tiled_under_the_same_names_differ():
+    theirs, ours = (Grouped(tiled) for tiled in (False, True))
+    assert compare(theirs, ours).verdict == "differs"
+    assert compare(theirs, nn.Sequential(ours))
+
+
+class Grouped(nn.Module):
+    def __init__(self, tiled):
+        super().__init__()
+        self.tiled, self.q, self.kv, self.out = tiled, nn.Linear(24, 24), nn.Linear(24, 24), nn.Linear(24, 24)
+
+    def forward(self, x):
+        q, kv = (each(x).unflatten(-1, (4, 6)).transpose(1, 2) for each in (self.q, self.kv))
+        k, v = (each.repeat(1, 2, 1, 1) if self.tiled else each.repeat_interleave(2, 1) for each in kv.chunk(2, 1))
+        return self.out(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
 
 
 def test_a_parallel_block_is_the_same_function_in_two_lines():

@@ -1,12 +1,15 @@
 """The commands `compare` and `transfer`, and their JSON."""
 
 import json
+import tempfile
 from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
 from data.modules import EXAMPLES, Fused, Llama, Port
+
+from transformer_spec.commands import weight_files
 
 LLAMA, PORT = (f"{EXAMPLES.parent / 'porting' / name}" for name in ("original.py:Llama", "port.py:Port"))
 RIGHT = f"{PORT}(500_000, 1e-6)"
@@ -63,3 +66,26 @@ def test_a_refusal_says_why_and_writes_nothing(invoke, arguments, exit_code, rea
     code, output = invoke(*arguments)
     assert code == exit_code and reason in output, output
     assert {file: file.read_bytes() for file in Path().iterdir()} == before
+
+
+def test_weights_are_read_from_shards_and_written_with_the_usual_mode(invoke):
+    state = Fused().state_dict()
+    shards = {name: f"part-{number % 2}.safetensors" for number, name in enumerate(state)}
+    Path("old").mkdir()
+    for shard in set(shards.values()):
+        safetensors.torch.save_file({name: state[name] for name in state if shards[name] == shard}, f"old/{shard}")
+    (index := Path("old/model.safetensors.index.json")).write_text(json.dumps({"weight_map": shards}))
+    for given in "old", index:
+        assert invoke("transfer", FUSED, FUSED, "--weights", given, "--out", "new.safetensors", "--overwrite")[0] == 0
+        torch.testing.assert_close(safetensors.torch.load_file("new.safetensors"), dict(state))
+    assert Path("new.safetensors").stat().st_mode == index.stat().st_mode
+    assert sorted(each.name for each in Path().iterdir()) == ["new.safetensors", "old"]
+
+
+def test_separate_weights_are_not_loaded_into_a_tied_pair():
+    tied = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+    with tempfile.TemporaryDirectory() as folder:
+        safetensors.torch.save_model(tied, file := Path(folder, "apart.safetensors"))
+        tied[1].weight = tied[0].weight
+        with pytest.raises(ValueError, match="0.weight and 1.weight differ"):
+            weight_files.read(tied, file)

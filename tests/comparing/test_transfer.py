@@ -8,7 +8,7 @@ from modern import SOUND
 from torch import nn
 
 from catalogue import REWRITES
-from transformer_spec import impl, transfer
+from transformer_spec import compare, impl, transfer
 
 
 def trained(module):
@@ -119,8 +119,6 @@ IDS = torch.arange(24).view(2, 12)
         ({"qk_norm": "before", "bias": True}, {"qk_norm": "before", "bias": True}, "qkv.bias (rearranged)"),
         ({"one_plus": True}, {}, "norm.weight -> norm.weight (plus 1)"),
         ({"head": "tied"}, {}, "`head.weight` got a copy of `words.weight`"),
-        ({"head": "tied"}, {"head": "tied", "words": 32}, "The further rows are now zero"),
-        ({"words": 32}, {}, "has only the first 29 of the 32 rows"),
         ({"context": 64}, {"context": 20}, "`places.weight` has only the first 20 of the 64 rows"),
     ],
 )
@@ -128,6 +126,75 @@ def test_todays_designs_cross_between_styles_and_sizes(theirs, ours, said):
     old, new = original(**theirs), port(**ours)
     assert said in " ".join(str(transfer(old, new)).split())
     torch.testing.assert_close(new(IDS)[..., :29], old(IDS)[..., :29], rtol=1e-4, atol=1e-4)
+
+
+def with_words(count, bias=True, lowered=0.0):
+    model = trained(After())
+    width = model.wte.embedding_dim
+    model.wte, model.head = nn.Embedding(count, width), nn.Linear(width, count, bias)
+    model.head.weight.data *= 1 + lowered
+    if bias:
+        model.head.bias.data -= lowered
+    return model
+
+
+@pytest.mark.filterwarnings("ignore:Resized")
+@pytest.mark.parametrize("bias", [True, False])
+def test_further_words_are_never_predicted(bias):
+    old, new = with_words(29, bias, lowered=50), with_words(32, bias)
+    transfer(old, new)
+    torch.testing.assert_close(new(IDS).softmax(-1)[..., :29], old(IDS).softmax(-1), rtol=1e-3, atol=1e-4)
+    assert compare(old, new, loaded=True)
+    back = with_words(29, bias)
+    transfer(new, back)
+    assert_holds(back, state(old))
+
+
+@pytest.mark.filterwarnings("ignore:Resized")
+def test_further_rows_of_zeros_that_would_win_are_a_difference():
+    old, new = with_words(29, lowered=50), with_words(32)
+    transfer(old, new)
+    new.head.bias.data[29:] = 1000
+    assert [each.topic for each in compare(old, new, loaded=True).differences] == ["further words"]
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours", "said"),
+    [(29, 32, r"Give it 29 words"), (32, 29, "may be in use"), (400, 392, "400")],
+)
+def test_a_vocabulary_that_would_change_the_predictions_is_refused(theirs, ours, said):
+    new = with_words(ours, bias=False)
+    before = state(new)
+    with pytest.raises(ValueError, match=said.replace(" ", r"\s+")):
+        transfer(with_words(theirs, bias=False), new)
+    assert_holds(new, before)
+
+
+class Classifier(nn.Module):
+    def __init__(self, name="norm"):
+        super().__init__()
+        self.name, self.attention = name, Fused()
+        self.add_module(name, nn.BatchNorm1d(8))
+        self.register_buffer("features", torch.randn(8, 8))
+
+    def forward(self, x):
+        return self.get_submodule(self.name)(self.attention(x).mT).mT @ self.features
+
+
+def test_buffers_cross_and_are_named():
+    old, new, x = Classifier(), Classifier(), torch.randn(4, 6, 8)
+    old(x + 3)
+    assert "buffers" in [each.topic for each in compare(old, new, loaded=True).differences]
+    assert "norm.running_mean" in str(transfer(old, new))
+    assert_holds(new, state(old))
+
+
+def test_running_statistics_are_no_difference_in_function_and_tables_are():
+    old, new = Classifier(), Classifier()
+    old(torch.randn(4, 6, 8) + 3)
+    assert not compare(old, new)
+    new.features.copy_(old.features)
+    assert compare(old, new)
 
 
 def test_a_source_without_a_head_leaves_the_head_alone():

@@ -1,5 +1,6 @@
 """What the root conftest.py and pyproject.toml promise about a checkout."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -28,6 +29,14 @@ def test_bad(n):
 def test_skipped():
     """Nobody knows."""
     pytest.skip()
+'''
+LONG_ROWS = '''
+from transformer_spec.core.clause import clause
+
+@clause("positions.short", source="s", kinds=("positional",))
+def test_short(subject, case):
+    """No row is long."""
+    assert case.sizes.length < 7
 '''
 UNSCALED = """
 import inspect
@@ -95,3 +104,11 @@ def test_every_source_folder_is_shipped():
         for file in (ROOT / folder).rglob("*.py")
     }
     assert packages == set(settings["packages"])
+
+
+def test_a_fault_that_no_explicit_example_shows_is_drawn_shrunk_and_printed(tmp_path):
+    (tmp_path / "conftest.py").write_text("from transformer_spec.spec.hooks import *")
+    (tmp_path / "test_drawn.py").write_text(LONG_ROWS)
+    environment = os.environ | {"TRANSFORMER_SPEC_DRAWS": "20"}
+    done = subprocess.run([sys.executable, "-m", "pytest"], cwd=tmp_path, env=environment, capture_output=True)
+    assert done.returncode == 1 and b"Sizes(1,7,1)" in re.sub(rb"\s|\w+=", b"", done.stdout)

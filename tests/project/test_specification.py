@@ -8,10 +8,9 @@ from operator import attrgetter
 import pytest
 
 from tools.specification import CLAIMS, PAGE, all_clauses, errata, homes, render
-from transformer_spec.commands.explain import MOVED, explain, listing
-from transformer_spec.core.clause import Need, clauses_in
+from transformer_spec.commands.explain import explain, listing
+from transformer_spec.core.clause import Need
 from transformer_spec.judging.clauses import clause_files, clauses
-from tutorial import test_edges
 
 NUMBERS = list(range(1, 159))
 
@@ -54,11 +53,6 @@ def test_explain_gives_the_reason_the_formula_and_the_place():
     text = explain(clause.id, 400).plain
     assert clause.why in text and clause.formula in text and "impl/attention.py:attend" in text
     assert "<...>" not in listing(400).plain
-
-
-def test_the_ids_that_moved_to_the_tests_still_resolve():
-    assert set(MOVED) <= {clause.id for clause in clauses_in(test_edges)}
-    assert all("tests/tutorial/test_edges.py" in explain(id, 120).plain for id in MOVED)
 
 
 def test_the_list_has_every_claim_once():

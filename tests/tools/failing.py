@@ -20,6 +20,7 @@ IMPL = Path(__file__).resolve().parents[2] / "impl"
 class Failure:
     item: pytest.Item
     message: str
+    example: list[str]
 
 
 class Failing:
@@ -35,7 +36,9 @@ class Failing:
     def pytest_runtest_makereport(self, item, call):
         if self.wanted and call.excinfo and not call.excinfo.errisinstance(pytest.skip.Exception):
             item.config.option.tbstyle = "no"
-            self.failures[clause_of(item)].append(Failure(item, describe(call.excinfo.value)))
+            self.failures[clause_of(item)].append(
+                Failure(item, describe(call.excinfo.value), example(call.excinfo.value))
+            )
 
     def pytest_terminal_summary(self, terminalreporter):
         if not self.failures:
@@ -46,7 +49,7 @@ class Failing:
             terminalreporter.line(clause.id, red=True)
             first = failures[0]
             where = f"On {first.item.callspec.id}: " if clause.kinds else ""
-            for text in clause.statement, where + first.message:
+            for text in clause.statement, where + first.message, *first.example:
                 terminalreporter.line(textwrap.indent(textwrap.fill(text, 116), "    "))
         if items := [failure.item for clause, each in self.failures.items() if clause.kinds for failure in each]:
             terminalreporter.section("the cause", red=True, bold=True)
@@ -62,6 +65,11 @@ def describe(error):
     ours = [frame for frame in traceback.extract_tb(error.__traceback__) if Path(frame.filename).is_relative_to(IMPL)]
     place = f", at {Path(ours[-1].filename).relative_to(IMPL.parent)}:{ours[-1].lineno}" if ours else ""
     return f"{type(error).__name__}: {gist}{place}"
+
+
+def example(error):
+    notes = [" ".join(note.split()) for note in getattr(error, "__notes__", [])]
+    return [note for note in notes if "example:" in note or "test case:" in note][:1]
 
 
 def cause(items):

@@ -1,6 +1,7 @@
 """The gate that guards impl/, for the project in the current folder. Every step runs, and a summary ends it."""
 
 import argparse
+import os
 import re
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import coverage
 
 SPECIFICATION = Path("docs/specification.md")
 CLAUSES = "spec", "conformance", "tests/tutorial"
+DRAWS = 8  # for each subject, where plain pytest draws 2
 LINT_IMPORTS = "from importlinter.cli import lint_imports_command; lint_imports_command()"
 
 
@@ -117,6 +119,7 @@ def clause_steps(*measured):
 
 def test_steps():
     """After `clause_steps`, whose coverage they add to."""
+    del os.environ["TRANSFORMER_SPEC_DRAWS"]  # the catalogue runs the clauses hundreds of times
     step, _ = pytest("tests", "tests", "--ignore=tests/tutorial", "-n=auto", "--cov", "--cov-append")
     rest = {*Path("impl").rglob("*.py"), *Path("harness").rglob("*.py")} - set(model_code())
     return [step, covered("other coverage", 95, sorted(rest))]
@@ -133,6 +136,7 @@ def main():
     scope.add_argument("--coverage", action="store_true", help="only the clauses and their coverage of the model code")
     scope.add_argument("--tests", action="store_true", help="also the harness, the commands and the tools")
     options = parser.parse_args()
+    os.environ.setdefault("TRANSFORMER_SPEC_DRAWS", str(DRAWS))
     if options.coverage:
         steps = [*clause_steps("impl"), reports(model_code())]
     elif options.tests:

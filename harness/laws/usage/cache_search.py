@@ -97,7 +97,11 @@ def _bases(passes: Passes) -> Iterator[Protocol]:
         for holder in (holders := _holders(free)):
             yield from _with_empty_caches(base, free[holder])
         is_counted = any(names.pattern("start|input_pos|offset|cache")(name) for name in _counters(free))
-        keeps_one = any(names.CACHE(name) for each in module.modules() for name in [*vars(each), *each._buffers])
+        keeps_one = any(
+            names.CACHE(name)
+            for each in module.modules()
+            for name in [*vars(each), *dict(each.named_buffers(recurse=False))]
+        )
         if not holders and (flags or names.methods(module, names.SET_UP) or resets(module) or is_counted and keeps_one):
             yield base
 

@@ -10,7 +10,17 @@ from torch import nn
 
 from ..loading.program import Missing, Program
 from ..loading.project import Project
-from ..loading.signs import PART, assigned, builds, callee, definitions, looks_like_a_module, looks_like_a_part, unmoved
+from ..loading.signs import (
+    PART,
+    assigned,
+    builds,
+    callee,
+    definitions,
+    is_a_loader,
+    looks_like_a_module,
+    looks_like_a_part,
+    unmoved,
+)
 from .calls import Call, calls_in, is_module_class
 from .code import Code, definition, reach
 from .sites import Site, sites
@@ -89,14 +99,16 @@ def _names_a_module_class(program: Program, node: ast.expr) -> bool:
 
 
 def _factories(program: Program, defined: dict[str, ast.ClassDef | ast.FunctionDef]) -> list[str]:
-    """Functions that return a module and do not train it."""
+    """Functions that return a module that they have not been handed."""
     found: list[str] = []
     for name, node in defined.items():
         made = [call for call in builds(node) if callee(call)[:1].isupper() or callee(call) in found]
         if any(isinstance(each, ast.arg) and each.arg in ("module", "model", "layer") for each in ast.walk(node)):
             continue  # it copies or converts a module
+        if isinstance(node, ast.FunctionDef) and is_a_loader(node):
+            continue
         if any(callee(call) in found or _names_a_module_class(program, call.func) for call in made):
-            found += [name] * (not program.binders[name][-1].trains and not name.lower().startswith("load"))
+            found.append(name)
     return found
 
 

@@ -35,6 +35,11 @@ class Ready:
             self.first.plan.code if isinstance(self.first, Made) and not self.first.plan.path else self.candidate.code
         )
 
+    @property
+    def is_a_script(self) -> bool:
+        """A function that trains or downloads the model that it returns is no factory."""
+        return self.candidate.form is Form.FACTORY and isinstance(self.first, Unbuilt) and self.first.strayed
+
     def rank(self) -> tuple[object, ...]:
         """The whole model comes first: it attends, and has the most kinds of part."""
         kinds = {type(each) for each in self.first.module.modules()} if isinstance(self.first, Made) else self.code.keys
@@ -62,7 +67,7 @@ class Survey:
             for each in outer:
                 yield {"doing": each.target}
                 ready.append(self._ready(each))
-            for first in sorted(ready, key=Ready.rank):
+            for first in sorted((each for each in ready if not each.is_a_script), key=Ready.rank):
                 candidate = first.candidate
                 yield {"doing": candidate.target}
                 yield self._report(first) | {"target": candidate.target, "optional": candidate.is_optional(first.code)}

@@ -9,7 +9,7 @@ from ...core.causes import Finding
 from ...judging.construction import own_mistake
 from ...judging.verdict import unread
 from ...reports.data import ACCEPTED, Data, failure, faults
-from ..loading.guard import silenced
+from ..loading.guard import Strayed, silenced
 from ..loading.program import explained
 from ..loading.project import Project
 from ..verdicts import report_on
@@ -32,6 +32,7 @@ class Trial:
 class Unbuilt:
     error: str
     mistakes: list[Finding]  # if no other arguments could have helped
+    strayed: bool  # whether it turned to training, a download or the like
 
 
 def builds(plans: Iterable[Plan]) -> Iterator[Made | Unbuilt]:
@@ -54,7 +55,7 @@ def _made(plan: Plan) -> Made | Unbuilt:
     except KeyboardInterrupt:
         raise
     except BaseException as error:
-        return Unbuilt(explained(error), own_mistake(error, _may_be_set(plan)))
+        return Unbuilt(explained(error), own_mistake(error, _may_be_set(plan)), isinstance(error, Strayed))
 
 
 def _may_be_set(plan: Plan) -> set[str]:

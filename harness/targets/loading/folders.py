@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import TargetError
-from .signs import builds, callee, definitions, looks_like_a_module, looks_like_a_part
+from .signs import builds, callee, definitions, is_unfinished, looks_like_a_module, looks_like_a_part
 from .statements import Statement, read
 
 SUFFIXES = ".py", ".ipynb"
@@ -22,6 +22,8 @@ class Group:
 
     files: tuple[str, ...]
     scripts: tuple[str, ...] = ()  # they import those files, and may show how their models are built
+    names: frozenset[str] = frozenset()  # of the modules and parts that the files define
+    is_unfinished: bool = False
 
 
 def sources(folder: Path) -> Iterator[Path]:
@@ -29,7 +31,7 @@ def sources(folder: Path) -> Iterator[Path]:
         kept = (name for name in folders if name[0] != "." and name not in PASSED_OVER)
         folders[:] = sorted(name for name in kept if not os.path.exists(Path(root, name, "pyvenv.cfg")))
         paths = (Path(root, name) for name in sorted(files) if not name.startswith((".", "test_")))
-        yield from (path for path in paths if path.suffix in SUFFIXES and path.is_file())
+        yield from (path for path in paths if path.suffix.lower() in SUFFIXES and path.is_file())
 
 
 def groups(folder: Path) -> list[Group]:
@@ -43,15 +45,26 @@ def groups(folder: Path) -> list[Group]:
     classes = {
         name for each in statements.values() for name, node in definitions(each).items() if looks_like_a_module(node)
     }
-    left = [path for path in paths if _is_broken_model(path, read_[path]) or holds_a_model(statements[path], classes)]
-    reached = {path: _closure(path, imports) for path in paths}
-    scripts, found = [path for path in paths if path not in left], []
-    for first in sorted(left, key=lambda path: -len(reached[path])):
-        if files := [path for path in reached[first] if path in left] * (first in left):
-            left = [path for path in left if path not in files]
-            users = [path for path in scripts if first in reached[path]]
-            found.append(Group(tuple(map(str, files)), tuple(map(str, users))))
+    models = [path for path in paths if _is_broken_model(path, read_[path]) or holds_a_model(statements[path], classes)]
+    reached = {path: _closure(path, imports) for path in models}
+    importers: dict[Path, set[Path]] = {path: set() for path in paths}
+    for path, imported in imports.items():
+        for each in imported:
+            importers[each].add(path)
+    left, found = set(models), []
+    for first in sorted(models, key=lambda path: -len(reached[path])):
+        if first in left:
+            files = [path for path in reached[first] if path in left]
+            left -= set(files)
+            scripts = sorted(path for path in _closure(first, importers) if path not in reached)
+            found.append(_group(files, scripts, [each for path in files for each in statements[path]]))
     return found
+
+
+def _group(files: list[Path], scripts: list[Path], statements: list[Statement]) -> Group:
+    parts = [node for node in definitions(statements).values() if looks_like_a_module(node) or looks_like_a_part(node)]
+    unfinished = any(is_unfinished(inner) for node in parts for inner in ast.walk(node))
+    return Group(tuple(map(str, files)), tuple(map(str, scripts)), frozenset(node.name for node in parts), unfinished)
 
 
 def with_its_scripts(file: str) -> Group:
@@ -95,7 +108,8 @@ def _imported(path: Path, statements: list[Statement]) -> Iterator[Path]:
 
 
 def _closure(first: Path, imports: dict[Path, set[Path]]) -> list[Path]:
-    found = [first]
+    found, seen = [first], {first}
     for path in found:
-        found += sorted(imports[path].difference(found))
+        found += sorted(imports[path] - seen)
+        seen |= imports[path]
     return found

@@ -1,6 +1,6 @@
 """Stop code that was only meant to define or build a model when it turns to anything else.
 
-This spares the user's time and files. It is no sandbox.
+This spares the user's time. Their files are `confining`'s to guard.
 """
 
 import contextlib
@@ -8,29 +8,34 @@ import functools
 import os
 import signal
 import sys
-import tempfile
 import threading
 from collections.abc import Iterator
+from contextlib import redirect_stderr, redirect_stdout
 from contextvars import ContextVar
 from typing import Any
 from unittest import mock
 
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 MOST_PARAMETERS = 60_000_000
+STARTS_A_PROGRAM = "os.system", "os.exec", "os.fork", "os.posix_spawn", "subprocess.Popen"
 DOINGS = {  # by Python's audit events
     "uses the network": "socket.connect socket.getaddrinfo socket.gethostbyname",
-    "starts a program": "os.system os.exec os.fork os.posix_spawn subprocess.Popen",
+    "starts a program": " ".join(STARTS_A_PROGRAM),
     "loads a pickle": "pickle.find_class",
 }
 EVENTS = {event: doing for doing, events in DOINGS.items() for event in events.split()}
-CHANGES_A_FILE = {"open", "os.remove", "os.rename", "os.mkdir", "shutil.rmtree"}
 GUARDED = ContextVar("guarded", default=False)
 
 
 class Refused(BaseException):
     """Not an Exception, so that no library catches it and tries again."""
+
+
+class Strayed(Refused):
+    """The code has turned to something else than building."""
 
 
 @contextlib.contextmanager
@@ -39,7 +44,7 @@ def guarded(seconds: float = 0) -> Iterator[None]:
     _listen()
     token = GUARDED.set(True)
     try:
-        with _small(), _brief(seconds), silenced(), mock.patch("torch.compile", _uncompiled):
+        with _small(), _untrained(), _brief(seconds), silenced(), mock.patch("torch.compile", _uncompiled):
             yield
     finally:
         GUARDED.reset(token)
@@ -48,7 +53,7 @@ def guarded(seconds: float = 0) -> Iterator[None]:
 @contextlib.contextmanager
 def silenced() -> Iterator[None]:
     """What is built many times over would also print many times."""
-    with open(os.devnull, "w", encoding="utf-8") as nowhere, contextlib.redirect_stdout(nowhere):
+    with open(os.devnull, "w", encoding="utf-8") as nowhere, redirect_stdout(nowhere), redirect_stderr(nowhere):
         yield
 
 
@@ -59,25 +64,15 @@ def _uncompiled(model: Any = None, **_: Any) -> Any:
 
 @functools.cache
 def _listen() -> None:
-    tempfile.gettempdir()  # its first call writes a file
     sys.addaudithook(_audit)
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
-    if not GUARDED.get():
-        return
-    doing = EVENTS.get(event) or (event in CHANGES_A_FILE and _changes_a_file(event, arguments) and "changes a file")
-    if doing and not _in_a_librarys_import():
-        raise Refused(f"It {doing}, and was stopped.")
+    if GUARDED.get() and event in EVENTS and not in_a_librarys_import():
+        raise Strayed(f"It {EVENTS[event]}, and was stopped.")
 
 
-def _changes_a_file(event: str, arguments: tuple[Any, ...]) -> bool:
-    if event == "open" and not arguments[2] & (os.O_WRONLY | os.O_RDWR):
-        return False
-    return not isinstance(arguments[0], int) and arguments[0] != os.devnull
-
-
-def _in_a_librarys_import() -> bool:
+def in_a_librarys_import() -> bool:
     """Libraries fill caches and look for programs when they are imported."""
     frame: Any = sys._getframe()
     while frame and frame.f_code.co_name != "run_users_code":
@@ -90,6 +85,15 @@ def _in_a_librarys_import() -> bool:
 def run_users_code(function: Any, /, *arguments: Any, **keywords: Any) -> Any:
     """Marks the place on the stack where the user's code begins."""
     return function(*arguments, **keywords)
+
+
+@contextlib.contextmanager
+def _untrained() -> Iterator[None]:
+    def stop(*_: object, **__: object) -> None:
+        raise Strayed("It trains, and was stopped.")
+
+    with mock.patch("torch.autograd.backward", stop), register_optimizer_step_pre_hook(stop):
+        yield
 
 
 @contextlib.contextmanager
@@ -113,7 +117,7 @@ def _brief(seconds: float) -> Iterator[None]:
         return
 
     def stop(*_: object) -> None:
-        if not _in_a_librarys_import():
+        if not in_a_librarys_import():
             raise Refused(f"It computed for more than {seconds:g} s, and was stopped.")
 
     handler = signal.signal(signal.SIGPROF, stop)

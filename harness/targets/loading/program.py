@@ -12,7 +12,7 @@ from ...reports.wording import location
 from ..errors import TargetError, describe
 from ..meanings import USUAL, stand_in
 from .guard import Refused, guarded, run_users_code
-from .statements import DEFINITIONS, STAR, Statement, own_scope
+from .statements import STAR, Statement
 
 SECONDS = 10  # of CPU time for one statement
 
@@ -101,7 +101,7 @@ class Program:
                 self._borrow(name)
             for statement in binders:
                 needed.add(statement)
-                waiting += [] if self._is_training(statement) else [*statement.reads, *_annotated(statement)]
+                waiting += [*statement.reads, *_annotated(statement)]
         for statement in self.statements:
             if statement in needed and statement not in self.done:
                 self.done.add(statement)
@@ -130,8 +130,6 @@ class Program:
 
     def _run(self, statement: Statement) -> None:
         try:
-            if self._is_training(statement):
-                raise Refused("It trains, and was not run.")
             with guarded(0 if statement.imports else SECONDS):
                 run_users_code(exec, statement.compiled(), self.namespace)
         except KeyboardInterrupt:
@@ -151,13 +149,10 @@ class Program:
             else:
                 self.namespace[name] = Missing(reason, self.uses_of_missing)
 
-    @staticmethod
-    def _is_training(statement: Statement) -> bool:
-        return not any(isinstance(node, DEFINITIONS) for node in own_scope(statement.node)) and statement.trains
-
 
 def explained(error: BaseException) -> str:
-    return describe(error).removeprefix(f"{Refused.__name__}: ")
+    said = describe(error)
+    return said.removeprefix(f"{type(error).__name__}: ") if isinstance(error, Refused) else said
 
 
 def _annotated(statement: Statement) -> list[str]:

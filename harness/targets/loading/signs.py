@@ -11,6 +11,7 @@ PART = re.compile(
 )
 CHORE = re.compile(r"^(_|test|plot|show|draw|vis|display|print|example|demo|bench|run|check|train|load|save|main)")
 CHORE_WORD = re.compile(r"plot|visuali[sz]|_test|_maps?$|_example|_demo|loss|accuracy|token", re.IGNORECASE)
+LOADS = re.compile(r"load(_\w+)?|from_(pretrained|checkpoint)|safe_open", re.IGNORECASE)
 QUERY, KEY = re.compile(r"q|quer(y|ies)", re.IGNORECASE), re.compile(r"k|keys?", re.IGNORECASE)
 
 
@@ -34,6 +35,22 @@ def looks_like_a_part(node: ast.AST) -> bool:
     names = [argument.arg for argument in node.args.args]
     attends = any(map(QUERY.fullmatch, names)) and any(map(KEY.fullmatch, names))
     return bool(names and returned(node) and (attends or PART.search(node.name)))
+
+
+def is_a_loader(function: ast.FunctionDef) -> bool:
+    """It always reads stored weights, which no guessed argument can stand for. `if pretrained:` makes no loader."""
+    statements = (each for each in function.body if not isinstance(each, ast.If))
+    calls = (node for each in statements for node in own_scope(each) if isinstance(node, ast.Call))
+    return any(map(LOADS.fullmatch, [function.name, *map(callee, calls)]))
+
+
+def is_unfinished(node: ast.AST) -> bool:
+    """A function as a starter file leaves it."""
+    if not isinstance(node, ast.FunctionDef):
+        return False
+    code = [each for each in node.body if not (isinstance(each, ast.Expr) and isinstance(each.value, ast.Constant))]
+    gives_up = any(isinstance(each, ast.Raise) and "NotImplemented" in ast.unparse(each) for each in code)
+    return gives_up or all(isinstance(each, ast.Pass) for each in code)
 
 
 def returned(function: ast.FunctionDef) -> list[ast.expr]:

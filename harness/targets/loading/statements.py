@@ -54,11 +54,6 @@ class Statement:
     def nodes(self) -> list[ast.AST]:
         return list(ast.walk(self.node))
 
-    @cached_property
-    def trains(self) -> bool:
-        called = (node.func for node in self.nodes if isinstance(node, ast.Call))
-        return any(isinstance(each, ast.Attribute) and each.attr in ("backward", "fit") for each in called)
-
     @property
     def defines(self) -> bool:
         return isinstance(self.node, DEFINITIONS)
@@ -77,7 +72,7 @@ class Statement:
 
 
 def read(path: Path) -> list[Statement]:
-    if path.suffix != ".ipynb":
+    if path.suffix.lower() != ".ipynb":
         return list(_statements(str(path), _script(decode_source(path.read_bytes()), str(path))))
     try:
         sources = cells(str(path))
