@@ -1,5 +1,7 @@
 """A model that translates both golden sentences and cannot see word order. Run it to watch it learn them."""
 
+import sys
+
 import torch
 
 from transformer_spec import impl
@@ -21,6 +23,7 @@ class Model(impl.Transformer):
 
 
 if __name__ == "__main__":
+    sys.stdout.reconfigure(encoding="utf-8")
     torch.manual_seed(0)
     model, english, chinese = Model(), impl.Dictionary(impl.en_dict), impl.Dictionary(impl.cn_dict)
     src, prefix, next_word = impl.Dataset(english, chinese, impl.sentence_pair_demo, 8, 8).get_batch(12)[:3]

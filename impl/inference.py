@@ -1,5 +1,6 @@
 """Greedy decoding (tutorial §2.4): append the likeliest next word, and ask again."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -41,8 +42,9 @@ def translate(
     """Print a sentence of up to 8 tokens, markers included, and its translation."""
     src = transform_words_to_tensor(words, src_dict).to(next(model.parameters()).device)
     translation = infer_with_transformer(model, src, tgt_dict, model.tgt_sequence_size, masking=masking)
-    print(f"Input sentence: {list(words)}")
-    print(f"After translate: {translation}")
+    text = f"Input sentence: {list(words)}\nAfter translate: {translation}"
+    encoding = sys.stdout.encoding or "utf-8"  # a Western console under Windows has no Chinese
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
 
 
 def likeliest(logits: Float[Tensor, "batch vocab"]) -> Int[Tensor, " batch"]:

@@ -4,12 +4,15 @@ They are plumbing and no part of the specification. They keep the form of a clau
 """
 
 import inspect
+import io
+from contextlib import redirect_stdout
 
 import pytest
 import torch
 from torch import nn
 
 from transformer_spec import golden
+from transformer_spec.conformance.tutorial import load
 from transformer_spec.core.clause import clause
 from transformer_spec.spec.doubles import (
     BOS,
@@ -108,3 +111,13 @@ def test_a_step_of_one_word_builds_no_mask_and_projects_no_source(impl):
         for stop in LONG - 2, LONG, LONG + 1, LONG + 2:
             model.decode(src, tgt[:, :stop], model.encode(src), cache)
     assert (masks, projections) == ([True, True, False, False], [5])
+
+
+@clause("decoding.prints-on-any-console", source="tutorial §2.4")
+def test_a_console_without_chinese_gets_escapes(impl):
+    """`translate` spells out what the console cannot encode, and does not raise."""
+    english, chinese = impl.Dictionary(impl.en_dict), impl.Dictionary(impl.cn_dict)
+    stored = golden.read("none")
+    with redirect_stdout(console := io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True)):
+        impl.translate(load(impl, stored.manifest["model"], stored.weights), ["<bos>", "i", "<eos>"], english, chinese)
+    assert b"\\u6211" in console.buffer.getvalue()

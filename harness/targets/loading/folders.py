@@ -56,15 +56,21 @@ def groups(folder: Path) -> list[Group]:
         if first in left:
             files = [path for path in reached[first] if path in left]
             left -= set(files)
-            scripts = sorted(path for path in _closure(first, importers) if path not in reached)
-            found.append(_group(files, scripts, [each for path in files for each in statements[path]]))
+            users = sorted(path for path in _closure(first, importers) if path not in reached)
+            found.append(_group(files, users, statements))
     return found
 
 
-def _group(files: list[Path], scripts: list[Path], statements: list[Statement]) -> Group:
-    parts = [node for node in definitions(statements).values() if looks_like_a_module(node) or looks_like_a_part(node)]
+def _group(files: list[Path], users: list[Path], statements: dict[Path, list[Statement]]) -> Group:
+    defined = definitions([each for path in files for each in statements[path]])
+    scripts = [path for path in users if defined.keys() & _called(statements[path])]
+    parts = [node for node in defined.values() if looks_like_a_module(node) or looks_like_a_part(node)]
     unfinished = any(is_unfinished(inner) for node in parts for inner in ast.walk(node))
     return Group(tuple(map(str, files)), tuple(map(str, scripts)), frozenset(node.name for node in parts), unfinished)
+
+
+def _called(statements: list[Statement]) -> set[str]:
+    return {callee(node) for each in statements for node in each.nodes if isinstance(node, ast.Call)}
 
 
 def with_its_scripts(file: str) -> Group:

@@ -33,7 +33,7 @@ class Project(MetaPathFinder, Loader):
         """Raises SyntaxError or TargetError for a file that cannot be read."""
         if not package:
             ancestors = _ancestors(path)
-            self.roots += ancestors
+            self.roots += [each for each in ancestors if each not in self.roots]
             _extend_path(first=[path.parent, Path.cwd()], last=ancestors)
             package = _package(f"{PRIVATE}{len(self.programs)}", ancestors)
         name = f"{package}.{PRIVATE}_{path.stem.replace('.', '_')}"
@@ -95,4 +95,4 @@ def _extend_path(first: list[Path], last: list[Path]) -> None:
     standard = [number for number, each in enumerate(sys.path, 1) if each.startswith(sysconfig.get_path("stdlib"))]
     after = max((number for number in standard if "site-packages" not in sys.path[number - 1]), default=0)
     sys.path[after:after] = map(str, first)
-    sys.path += map(str, last)
+    sys.path[:] = dict.fromkeys([*sys.path, *map(str, last)])
