@@ -116,6 +116,12 @@ def pairs(session):
 
 
 @nox.session
+def generated(session):
+    """Check 2,000 generated Transformers, or as many as stand after `--`, and list the wrong verdicts."""
+    python(session, "-m", "generated.long_run", *session.posargs)
+
+
+@nox.session
 def mutants(session):
     """Mutate the model code in a temporary copy, and count what the clauses kill."""
     python(session, "tests/mutants.py", *session.posargs, needs="cosmic-ray")

@@ -4,11 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from .api import check
     from .comparing.compare import compare
     from .comparing.gate import record, verify
     from .comparing.transfer import transfer
     from .reports.report import Report
-    from .runner import check
     from .testing import as_tests
 
 __all__ = ["Report", "as_tests", "check", "compare", "record", "transfer", "verify"]
@@ -17,7 +17,7 @@ __all__ = ["Report", "as_tests", "check", "compare", "record", "transfer", "veri
 _HOMES = {
     "Report": ".reports.report",
     "as_tests": ".testing",
-    "check": ".runner",
+    "check": ".api",
     "compare": ".comparing.compare",
     "record": ".comparing.gate",
     "transfer": ".comparing.transfer",

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from .calling.calls import Uncallable
 from .calling.halves import with_halves_joined
 from .calling.hints import Hints, stated_pad_ids
 from .core.causes import Finding
@@ -10,6 +11,7 @@ from .core.evidence import Evidence
 from .core.usage import Usage
 from .laws.usage.examine import examine_usage, prepared
 from .reading.conditions.run import stress
+from .reading.crashes import is_deliberate
 from .reading.masks.causality import causality
 from .reading.masks.read import Masks, read_masks
 from .reading.observations import is_worth_probing, observations
@@ -36,7 +38,7 @@ def analyse(borrowed: Borrowed, hints: Hints, progress: Callable[[str], object] 
     progress("finding a call and reading the parts")
     borrowed.randomise(0)
     hints = prepared(borrowed, with_halves_joined(borrowed.module, hints))
-    reading = best_reading(borrowed, hints)
+    reading = _reading(borrowed, hints)
     if not is_worth_probing(reading):
         return Analysis(borrowed, hints, reading, tuple(reading.findings))
 
@@ -65,3 +67,13 @@ def analyse(borrowed: Borrowed, hints: Hints, progress: Callable[[str], object] 
         usage=usage,
         evidence=evidence,
     )
+
+
+def _reading(borrowed: Borrowed, hints: Hints) -> Reading:
+    try:
+        return best_reading(borrowed, hints)
+    except Uncallable as failure:
+        if not is_deliberate(failure.error):
+            raise
+    borrowed.pretend_own_dtypes()  # what it refused may have been our float64
+    return best_reading(borrowed, hints)

@@ -1,7 +1,6 @@
 """`check`: run the clauses on anyone's module, and name what is wrong with it."""
 
 import contextlib
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -11,15 +10,14 @@ from torch import nn
 from .analysis import analyse
 from .calling.calls import Uncallable, materialised
 from .calling.hints import BadHint, Hints
-from .core.causes import UNCALLABLE, UNREADABLE, Finding
+from .core.causes import UNCALLABLE, UNREADABLE
 from .core.weights import members
 from .judging.clauses import clauses as clauses
 from .judging.failures import CRASH
-from .judging.verdict import judge, judge_alone, unread, waive
+from .judging.verdict import judge, judge_alone, judge_uncallable, unread, waive, with_given_call
 from .reading.alone.read import read_alone
-from .reading.crashes import own_mistake
 from .reports.report import Report
-from .tracing.borrow import Borrowed, borrow
+from .tracing.borrow import borrow
 from .tracing.exclusive import exclusive
 from .tracing.ops import REFUSALS, describe, place_of
 from .tracing.wrappers import unwrapped
@@ -38,11 +36,7 @@ def check(
     allow: Iterable[str] = (),
     generate: Callable[..., Any] | None = None,
 ) -> Report:
-    """Check an attention, a layer, a stack, a positional encoding or a whole model, and name what is wrong with it.
-
-    The module comes back as it was. The keywords are hints for what cannot be found: `example=(args, kwargs)` is one
-    valid call, `call=lambda module, src, tgt: ...` wraps the call, and `allow` lists causes that are meant.
-    """
+    """Of a live module. `api.check` explains the hints."""
     hints, allowed = (
         Hints(kind, heads, call, example, pad_id, generate),
         [allow] if isinstance(allow, str) else [*allow],
@@ -53,8 +47,6 @@ def check(
     waive(report, allowed)
     if kind and report.kind not in (None, kind):
         report.warnings.append(f"kind={kind!r} was given, but the module reads as {report.kind!r}")
-    for message in report.warnings:
-        warnings.warn(message, stacklevel=2)
     return report
 
 
@@ -69,21 +61,24 @@ def _report(
             if alone := read_alone(borrowed, hints):
                 return judge_alone(name, borrowed, alone, allowed)
             try:
-                return judge(name, analyse(borrowed, hints, progress), allowed, progress)
+                report = judge(name, analyse(borrowed, hints, progress), allowed, progress)
             except Uncallable as failure:
-                return unread(name, _why_uncallable(failure, borrowed))
+                report = judge_uncallable(name, borrowed, failure)
+            except BadHint:
+                raise
+            except REFUSALS as error:
+                report = _crashed(name, error)
+            return with_given_call(report, borrowed, hints, progress)
     except BadHint:
         raise
     except Uncallable as failure:
-        return unread(name, _why_uncallable(failure, None))
+        return unread(name, [UNCALLABLE.seen(describe(failure.error), "", [place_of(failure.error)])])
     except REFUSALS as error:
-        return unread(name, [CRASH.seen(describe(error), "", [place_of(error)])])
+        return _crashed(name, error)
 
 
-def _why_uncallable(failure: Uncallable, borrowed: Borrowed | None) -> list[Finding]:
-    convention, error = failure.likeliest, failure.error
-    mistakes = list(own_mistake(borrowed, convention, convention.case())) if borrowed and convention else []
-    return mistakes or [UNCALLABLE.seen(describe(error), "", [place_of(error)])]
+def _crashed(name: str, error: BaseException) -> Report:
+    return unread(name, [CRASH.seen(describe(error), "", [place_of(error)])])
 
 
 def size_of(module: nn.Module) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 
 import pytest
 
-from . import runner
+from . import api, runner
 from .reports import terminal
 from .reports.data import ACCEPTED, Data, faults, own, worst
 from .reports.wording import visible
@@ -15,7 +15,6 @@ from .targets.build import build
 from .targets.checking import Run, check_target, held_to
 
 VERDICT = "verdict"
-TIMEOUT = 300  # seconds, as in the command
 STATUSES = "failed", "passed", "not run"  # worst first
 
 
@@ -35,8 +34,8 @@ def as_tests(
     def result() -> list[Data] | BaseException:
         try:
             if target is None:
-                return [runner.check(build(module, hints).module, **hints).to_dict()]
-            run = Run(hints, timeout or TIMEOUT)
+                return [api.check(build(module, hints).module, **hints).to_dict()]
+            run = Run(hints, timeout or api.TIMEOUT)
             return check_target(target, held_to(os.fspath(like), run) if like else run)
         except (Exception, SystemExit) as error:  # kept, or every test would try again
             return error

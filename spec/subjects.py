@@ -18,7 +18,7 @@ DROPOUT = 0.2
 PAD = 2
 VOCABULARY = {"x": 18, "memory": 15}
 PATHS = {"": {}, "-fused": {"fused": True}}  # the suffix of a test's name: constructor options
-OFFERS = frozenset({Need.CONTRACT, Need.TORCH, Need.ANY_LENGTH, Need.UNORDERED, Need.WRITABLE})
+OFFERS = frozenset({Need.CONTRACT, Need.TORCH, Need.ANY_LENGTH, Need.UNORDERED, Need.WRITABLE, Need.DOUBT})
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import torch
 
-from transformer_spec.core.clause import BLOCKS, KINDS, MODEL, POSITIONAL, Need, clause
+from transformer_spec.core.clause import ANY, BLOCKS, MODEL, MODULE, POSITIONAL, Need, clause
 from transformer_spec.core.weights import unregistered
 
 
@@ -12,7 +12,7 @@ from transformer_spec.core.weights import unregistered
     why="Dropout that ignores the mode, or state kept between calls, makes every evaluation noisy.",
     formula="f(x) = f(x), in eval mode",
     met_in="attention.py:MultiheadAttention.forward",
-    kinds=KINDS,
+    kinds=ANY,
     claims=[38, 104],
 )
 def test_two_calls_in_eval_mode_agree(subject, case):
@@ -28,7 +28,7 @@ def test_two_calls_in_eval_mode_agree(subject, case):
     why="An operation in place corrupts the caller's tensor, which is often the residual.",
     formula="x after f(x) = x before",
     met_in="positions.py:PositionalEncoding.forward",
-    kinds=KINDS,
+    kinds=ANY,
 )
 def test_a_call_does_not_write_to_its_inputs(subject, case):
     """The caller's tensors hold the same values after the call."""
@@ -45,12 +45,13 @@ def test_a_call_does_not_write_to_its_inputs(subject, case):
     why="Mixed-up batch and length axes run without an error, and let sentences read each other.",
     formula="f(batch)[row] = f(batch[row])",
     met_in="attention.py:MultiheadAttention.split_heads",
-    kinds=KINDS,
+    kinds=ANY,
+    needs=[Need.ROWS],
     claims=[4],
 )
 def test_a_row_gives_the_same_alone_as_in_a_batch(subject, case):
     """A sentence gives the same output alone as in a batch, in whichever row it stands."""
-    output, rows = subject(case), range(case.sizes.batch)
+    output, rows = subject(case), range(len(case.x))
     subject.assert_same(subject(case.rows([rows[-1]])), output[-1:])
     subject.assert_same(subject(case.rows(rows[::-1])), output.flip(0))
 
@@ -60,7 +61,7 @@ def test_a_row_gives_the_same_alone_as_in_a_batch(subject, case):
     source="torch.nn",
     why="Layers in a plain list run, but are never trained, moved or saved.",
     met_in="encoder.py:TransformerEncoder",
-    kinds=KINDS,
+    kinds=ANY,
 )
 def test_no_parameter_hides_in_a_plain_list(subject, case):
     """Every parameter is among `parameters()`, where optimisers, `to()` and `state_dict()` look for it."""
@@ -72,8 +73,8 @@ def test_no_parameter_hides_in_a_plain_list(subject, case):
     source="tutorial §1.2, §1.3",
     why="`[layer] * n` repeats one layer, so the model has a fraction of the weights that it seems to have.",
     met_in="encoder.py:TransformerEncoder",
-    kinds=BLOCKS,
-    needs=[Need.ROLES],
+    kinds=BLOCKS + MODEL + MODULE,
+    needs=[Need.SLOTS],
     claims=[58, 76, 85],
 )
 def test_no_weight_serves_twice(subject, case):

@@ -5,7 +5,7 @@ Each experiment is made once, in `harness/laws/usage/`, which also names the cau
 
 from functools import partial
 
-from transformer_spec.core.clause import BLOCKS, MODEL, Need, clause
+from transformer_spec.core.clause import ANY, BLOCKS, MODEL, Broken, Need, NotRun, clause
 from transformer_spec.core.compare import COARSE, assert_same
 from transformer_spec.core.usage import Rule
 from transformer_spec.spec.usage_subjects import SUBJECTS as SUBJECTS
@@ -196,6 +196,17 @@ def test_top_p_keeps_the_nucleus(subject, case):
 
 
 @of_a_loop(
+    "sampling.min-p-keeps-the-likely",
+    why="A threshold that ignores the largest probability cuts too much where the model is unsure.",
+    met_in="modern/sampling.py:draw",
+)
+def test_min_p_keeps_what_is_likely_enough(subject, case):
+    """Min-p draws from the tokens whose probability is at least p times the largest, in their proportions."""
+    drawn, defined = subject.usage.observed(Rule.MIN_P)
+    assert_same(drawn, defined, COARSE)
+
+
+@of_a_loop(
     "sampling.penalty-lowers-repeats",
     why="Dividing a negative logit raises it.",
     met_in="modern/sampling.py:penalise",
@@ -229,3 +240,53 @@ def test_ignored_labels_are_in_neither_sum_nor_count(subject, case):
     """An ignored label is in neither the loss's sum nor its count."""
     loss, defined = subject.usage.observed(Rule.IGNORED)
     assert_same(loss, defined, COARSE)
+
+
+@of_a_loss(
+    "loss.every-label-weighs-the-same",
+    why="A loss that is taken in chunks to save memory is right on a short test, and favours the last chunk.",
+    met_in="translator.py:translation_loss",
+)
+def test_the_loss_is_the_mean_over_many_labels_too(subject, case):
+    """On more than a thousand labels, the loss is still their mean cross-entropy."""
+    loss, defined = subject.usage.observed(Rule.MANY_LABELS)
+    assert_same(loss, defined, COARSE)
+
+
+@of_a_loss(
+    "loss.mask-hides-labels",
+    why="Otherwise a chat model is trained on its prompts too.",
+    met_in="translator.py:translation_loss",
+)
+def test_labels_under_the_loss_mask_do_not_count(subject, case):
+    """Where a `loss_mask` is 0, other labels give the same loss."""
+    changed, before = subject.usage.observed(Rule.LOSS_MASK)
+    assert_same(changed, before, COARSE)
+
+
+@of_a_loss(
+    "loss.has-its-gradient",
+    why="A detached loss has the right value and trains the head alone. A constant auxiliary term trains nothing.",
+    met_in="translator.py:translation_loss",
+)
+def test_the_loss_has_the_gradient_of_its_formula(subject, case):
+    """The loss has the gradient of its cross-entropy, and any further term adds a gradient of its own."""
+    gradient, defined = subject.usage.observed(Rule.LOSS_GRADIENT)
+    assert_same(gradient, defined, COARSE)
+
+
+@clause(
+    "precision.holds-in-its-own-dtype",
+    source="torch.nn",
+    why="Float64 hides mixed dtypes, overflows and positions that were rounded.",
+    met_in="positions.py:sinusoids",
+    kinds=ANY,
+    needs=[Need.OWN_DTYPE],
+    slow=True,
+)
+def test_a_module_runs_in_the_dtype_that_it_came_in(subject, case):
+    """In its own dtype and with torch's own kernels, a module runs, stays finite, and keeps its positions exact."""
+    if findings := subject.own_dtype().findings:
+        raise Broken(*findings)
+    if not subject.own_dtype().exercised:
+        raise NotRun("no such call could be made here")

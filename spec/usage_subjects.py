@@ -11,6 +11,7 @@ from transformer_spec.core.subject import Subject
 from transformer_spec.impl import modern
 from transformer_spec.impl.dictionary import PAD
 from transformer_spec.impl.modern.sampling import beam_search, sample
+from transformer_spec.laws.precision import own_precision
 from transformer_spec.laws.usage.examine import examine_usage
 from transformer_spec.tracing.borrow import borrow
 
@@ -18,16 +19,20 @@ WORDS = 31
 
 
 class LabelledTranslator(impl.Translator):
-    def forward(self, src, tgt, labels=None):
+    def forward(self, src, tgt, labels=None, loss_mask=None):
         logits = super().forward(src, tgt)
-        return logits if labels is None else impl.translation_loss(lambda *_: logits[:, :-1], src, labels)
+        if labels is None:
+            return logits
+        counted = labels if loss_mask is None else labels.masked_fill(loss_mask == 0, PAD)
+        return impl.translation_loss(lambda *_: logits[:, :-1], src, counted)
 
 
 def examined(model, convention, hints, seed):
     with borrow(model) as borrowed:
         borrowed.randomise(seed)
         usage, _ = examine_usage(borrowed, convention, hints)
-    return Subject(model, "model", convention, dict(convention.widths), usage=usage)
+        precision = own_precision(borrowed, convention, None, convention.sizes.length)
+    return Subject(model, "model", convention, dict(convention.widths), usage=usage, own_dtype=lambda: precision)
 
 
 @functools.cache

@@ -15,6 +15,7 @@ from ..tracing.borrow import Borrowed
 from ..tracing.ops import REFUSALS, Widen
 from .channel import CODES, FULL, PADDING, PAIRS, Channel
 from .convention import NONE, Convention
+from .names import is_no_mask
 
 
 def free_arguments(convention: Convention) -> list[str]:
@@ -24,7 +25,7 @@ def free_arguments(convention: Convention) -> list[str]:
         source = convention.arguments.get(name, NONE if parameter.default is None else None)
         if source is NONE or (isinstance(source, Channel) and not (source.padding or source.pairs)):
             free.append(name)
-    return free
+    return [name for name in free if not is_no_mask(name)]
 
 
 @dataclass

@@ -19,6 +19,8 @@ from .hints import Hints, stated_pad_ids
 from .search import SIDE_INPUT, Search
 from .tokens import compared_ids, lookup
 
+MOST_OUTPUTS = 6
+
 
 class Uncallable(Exception):
     def __init__(self, error: BaseException, likeliest: Convention | None = None) -> None:
@@ -42,6 +44,7 @@ def find_calls(borrowed: Borrowed, hints: Hints) -> Iterator[list[Convention]]:
             with contextlib.suppress(*REFUSALS):
                 convention = _with_own_length(borrowed, convention)
                 trace = traced(borrowed, convention, convention.case())
+                convention, trace = _with_fullest_output(borrowed, convention, trace)
                 if "x" in convention.tokens and convention.sizes.length - 1 in trace.output.value.shape[:-1]:
                     convention = replace(convention, drops_last=True)
                     trace = traced(borrowed, convention, convention.case())
@@ -68,6 +71,23 @@ def find_calls(borrowed: Borrowed, hints: Hints) -> Iterator[list[Convention]]:
 
 def makes_up_ids(convention: Convention) -> bool:
     return bool(convention.tokens) and convention.makes_up_tensors
+
+
+def _with_fullest_output(borrowed: Borrowed, convention: Convention, trace: Trace) -> tuple[Convention, Trace]:
+    """A module may return what it computed on the way before its result."""
+    touched = {id(node.parameter) for node in trace.nodes if node.parameter is not None}
+    best = convention, trace
+    with contextlib.suppress(*REFUSALS):  # it returns no more tensors
+        for pick in range(1, MOST_OUTPUTS):
+            if 2 * len(_used(best[1])) >= len(touched):
+                break
+            other = replace(convention, pick=pick)
+            best = max(best, (other, traced(borrowed, other, other.case())), key=lambda each: len(_used(each[1])))
+    return best
+
+
+def _used(trace: Trace) -> set[int]:
+    return {id(node.parameter) for node in ancestors([trace.output]) if node.parameter is not None}
 
 
 def _with_own_length(borrowed: Borrowed, convention: Convention) -> Convention:
@@ -101,8 +121,7 @@ def _rank(convention: Convention, trace: Trace) -> tuple[int, int, int] | None:
     idle = [name for name, stream in convention.streams.items() if stream not in trace.output.streams]
     if len(convention.widths) > 1 and any(SIDE_INPUT.search(name) or not convention.is_required(name) for name in idle):
         return None
-    used = {id(node.parameter) for node in ancestors([trace.output]) if node.parameter is not None}
-    return len(used), len(trace.output.streams), len(convention.streams)
+    return len(_used(trace)), len(trace.output.streams), len(convention.streams)
 
 
 def materialised(module: nn.Module, hints: Hints) -> nn.Module:

@@ -51,6 +51,7 @@ class Convention:
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # of one row, where it is an image or the like
     returns: str = ""  # the layout of its output, once that is known
     drops_last: bool = False  # the module cuts the last token off its target, so one more is passed
+    pick: int = 0  # which of the tensors that it returns is the output, counted from the likeliest
 
     @property
     def streams(self) -> dict[str, str]:
@@ -140,7 +141,7 @@ class Convention:
         if not tensors:
             raise TypeError(f"it returns {type(result).__name__}, which holds no float tensor")
         lengths = {case.sizes.length, case.sizes.memory_length} - {1}
-        return min(tensors, key=lambda x: (x.ndim > 3 or x.shape[-1] in lengths, x.numel() == 1))
+        return sorted(tensors, key=lambda x: (x.ndim > 3 or x.shape[-1] in lengths, x.numel() == 1))[self.pick]
 
     def _invoke(self, case: Case) -> Any:
         inputs = {stream: self._with_pad_id(stream, case) for stream in case.inputs}

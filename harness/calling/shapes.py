@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from .hints import stated, submodules
 
 CONVOLUTIONS = nn.Conv1d, nn.Conv2d
+POOLS = nn.AvgPool1d, nn.AvgPool2d, nn.MaxPool1d, nn.MaxPool2d
 STATES_SIZE = re.compile(r"im(g|age)|resolution|input_size|frames", re.I).search
 LIMIT = 24  # shapes
 
@@ -22,7 +23,9 @@ def likely_shapes(module: nn.Module) -> list[tuple[int, ...]]:
 
 def _for_convolutions(module: nn.Module, convolutions: list[nn.Conv1d | nn.Conv2d]) -> Iterator[tuple[int, ...]]:
     first, axes = convolutions[0], len(convolutions[0].stride)
-    for stride in first.stride[0], math.prod(each.stride[0] for each in convolutions):
+    pools = [each.stride for each in submodules(module) if isinstance(each, POOLS)]
+    reduction = math.prod(each.stride[0] for each in convolutions)
+    for stride in first.stride[0], reduction, reduction * math.prod(each for each in pools if isinstance(each, int)):
         counts = _grids(module) if axes == 2 else _table_lengths(module)
         for side in *_stated_sides(module), *(count * stride for count in (*counts, 4 if axes == 2 else 17)):
             yield first.in_channels, *[side] * axes

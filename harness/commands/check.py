@@ -15,7 +15,7 @@ from ..targets.checking import Run, check_all, held_to
 from ..targets.errors import TargetError
 from ..targets.isolation import cores
 from ..targets.submissions import submissions
-from .options import Allow, Heads, Kind, PadId, Timeout
+from .options import Allow, Example, Heads, Kind, PadId, Timeout
 from .outputs import Outputs
 from .screen import fail, show, width
 
@@ -54,6 +54,7 @@ def check(
     kind: Kind = None,
     heads: Heads = None,
     pad_id: PadId = None,
+    example: Example = None,
     allow: Allow = None,
 ) -> None:
     """Check models and name their faults. A target's code is executed.
@@ -64,6 +65,7 @@ def check(
     """
     outputs, marking = Outputs(html, csv, feedback, overwrite), bool(like or csv or feedback)
     hints = {"kind": kind and kind.value, "heads": heads, "pad_id": pad_id, "allow": tuple(allow or ())}
+    hints |= {"example": example} if example else {}
     run = Run(hints, timeout, models_only, marking=marking)
     try:
         outputs.prepare()

@@ -14,7 +14,7 @@ from ..comparing import folder
 from ..comparing.result import EXIT_CODES, NOT_CHECKED, UNCHECKED, Result, Unusable
 from ..targets.errors import TargetError
 from ..targets.isolation import Stopped, isolated
-from .options import Allow, Heads, PadId, Target, Timeout
+from .options import Allow, Example, Heads, PadId, Target, Timeout
 from .outputs import Outputs, staged_weights
 from .screen import fail, show, width
 
@@ -40,13 +40,14 @@ def record(
     timeout: Timeout = 1800,
     heads: Heads = None,
     pad_id: PadId = None,
+    example: Example = None,
     allow: Allow = None,
 ) -> None:
     """Store what a module computes, before a refactor. The target's code is executed.
 
     Exits 0 if the baseline was written, and otherwise 2.
     """
-    hints = {"heads": heads, "pad_id": pad_id, "allow": allow or []}
+    hints = {"heads": heads, "pad_id": pad_id, "example": example, "allow": allow or []}
     with _refusals(as_json), tempfile.TemporaryDirectory() as staging:
         folder.require_room(directory, overwrite)
         result = _run("record", [target, str(directory), hints, overwrite, Path(staging)], timeout, staging)
@@ -62,13 +63,14 @@ def verify(
     timeout: Timeout = 1800,
     heads: Heads = None,
     pad_id: PadId = None,
+    example: Example = None,
     allow: Allow = None,
 ) -> None:
     """Hold a module to a baseline, whatever its names, packing, layout and masks. The target's code is executed.
 
     Exits 0 if it behaves the same, 1 if it changed, and 2 if the baseline is missing, damaged or does not fit.
     """
-    hints = {"heads": heads, "pad_id": pad_id, "allow": allow or []}
+    hints = {"heads": heads, "pad_id": pad_id, "example": example, "allow": allow or []}
     with _refusals(as_json):
         result = _run("verify", [target, str(directory), hints], timeout)
     _conclude(result, as_json)
@@ -86,6 +88,7 @@ def compare(
     timeout: Timeout = 1800,
     heads: Heads = None,
     pad_id: PadId = None,
+    example: Example = None,
 ) -> None:
     """Say whether a port is the same function as its original, and if not, why. Both targets' code is executed.
 
@@ -97,7 +100,7 @@ def compare(
         Outputs(html, None, None).prepare()
     except TargetError as error:
         fail(str(error))
-    targets, hints = [(original, weights), (port, port_weights)], {"heads": heads, "pad_id": pad_id}
+    targets, hints = [(original, weights), (port, port_weights)], {"heads": heads, "pad_id": pad_id, "example": example}
     with _refusals(as_json):
         result = _run("compare", [targets, hints, loaded], timeout)
     if html:
@@ -118,12 +121,13 @@ def transfer(
     timeout: Timeout = 1800,
     heads: Heads = None,
     pad_id: PadId = None,
+    example: Example = None,
 ) -> None:
     """Write the original's weights as a state dict of the port. Both targets' code is executed.
 
     Exits 0 if the file was written, 1 if the two differ, and otherwise 2.
     """
-    targets, hints = [(original, weights), (port, None)], {"heads": heads, "pad_id": pad_id}
+    targets, hints = [(original, weights), (port, None)], {"heads": heads, "pad_id": pad_id, "example": example}
     with _refusals(as_json), staged_weights(out, overwrite) as staging:
         result = _run("transfer", [targets, hints, out, staging], timeout, str(staging))
     _conclude(result, as_json)

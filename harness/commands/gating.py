@@ -15,28 +15,30 @@ from ..comparing.transfer import transferring
 from ..reports.data import Data
 from ..targets import pretrained
 from ..targets.errors import describe
-from ..targets.resolve import resolve
+from ..targets.resolve import resolve, with_example
 from . import weight_files
 
 Targets = Sequence[tuple[str, Path | None]]  # each with the file of its weights, if it has one
 
 
 def record(target: str, directory: str, hints: Data, overwrite: bool, staging: Path) -> Iterator[Data]:
-    yield _outcome([(target, None)], hints, lambda module: recording(module, directory, overwrite, hints, staging))
+    yield _outcome(
+        [(target, None)], hints, lambda hints, module: recording(module, directory, overwrite, hints, staging)
+    )
 
 
 def verify(target: str, directory: str, hints: Data) -> Iterator[Data]:
-    yield _outcome([(target, None)], hints, lambda module: verification(module, directory, hints))
+    yield _outcome([(target, None)], hints, lambda hints, module: verification(module, directory, hints))
 
 
 def compare(targets: Targets, hints: Data, loaded: bool) -> Iterator[Data]:
     yield _outcome(
-        targets, hints, lambda *both: comparing(*both, loaded=loaded, original_hints=hints, port_hints=hints)
+        targets, hints, lambda hints, *both: comparing(*both, loaded=loaded, original_hints=hints, port_hints=hints)
     )
 
 
 def transfer(targets: Targets, hints: Data, out: Path, staging: Path) -> Iterator[Data]:
-    def job(original: Any, port: Any) -> Result:
+    def job(hints: Data, original: Any, port: Any) -> Result:
         if result := transferring(original, port, hints, hints):
             result.rows.append(("Written", f"{weight_files.write(port, staging / out.name)} to {out}."))
             target, file = targets[0]
@@ -59,7 +61,7 @@ def _outcome(targets: Targets, hints: Data, job: Callable[..., Result]) -> Data:
                 weight_files.read(built.module, file)
             modules.append(built.module)
             calls += [("Built as", built.call)] if built.call else []
-        result = job(*modules)
+        result = job(with_example(hints), *modules)
     except Unusable as error:
         return {"error": str(error)}
     except BaseException as error:  # sys.exit() included

@@ -13,7 +13,11 @@ Kind = Annotated[Kinds | None, Option(metavar="KIND", help=f"One of {', '.join(K
 Heads = Annotated[int | None, Option(min=1, metavar="N", help="The number of heads.", rich_help_panel=HINTS)]
 PadId = Annotated[int | None, Option(min=0, metavar="ID", help="The padding token.", rich_help_panel=HINTS)]
 Allow = Annotated[
-    list[str] | None, Option(metavar="CAUSE", help="A fault that is meant. Can be repeated.", rich_help_panel=HINTS)
+    list[str] | None,
+    Option(metavar="CAUSE", help="A fault that is meant, or an unchecked part.", rich_help_panel=HINTS),
+]
+Example = Annotated[
+    str | None, Option(metavar="FILE.py:EXPR", help="The arguments of one valid call.", rich_help_panel=HINTS)
 ]
 Timeout = Annotated[int, Option(min=1, max=10**6, metavar="SECONDS", help="For each import and each module.")]
 Target = Annotated[str, Argument(metavar="TARGET", help="file.py:EXPR or package.module:EXPR")]

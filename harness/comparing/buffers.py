@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..reading.dropout import training
+from ..tracing.borrow import training
 from ..tracing.ops import REFUSALS
 from ..tracing.steady import Steady
 from .side import Side

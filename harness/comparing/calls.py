@@ -12,13 +12,13 @@ from torch import Tensor
 from ..calling.tokens import lookup
 from ..core.case import Case, blocked
 from ..core.formula import Attention
-from ..reading.dropout import training
 from ..reading.parts.attention.read import MISREAD
 from ..reading.parts.axes import canonical
 from ..reading.parts.cuts import cut
 from ..reading.parts.part import Part
 from ..reading.subject import widened_gradients
 from ..reading.wiring.ends import front_of
+from ..tracing.borrow import training
 from ..tracing.ops import Widen
 from ..tracing.steady import Steady
 from ..tracing.trace import Trace, traced

@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from ..reading.dropout import training
-from ..tracing.borrow import Borrowed
+from ..tracing.borrow import Borrowed, training
 from ..tracing.ops import DROPOUTS, REFUSALS, Widen, name_of
 from ..tracing.spelling import PACKED_ATTENTION
 from ..tracing.steady import RANDOM

@@ -25,7 +25,7 @@ from .resizing import RESIZED, Common, common
 from .result import Row, Unusable
 from .side import Side, Target, opened, parameters_of
 from .snapshot import Snapshot, take
-from .trials import LONGEST, Trial, lengths_of, plan_for, trials_of
+from .trials import FARTHEST, LONGEST, Trial, lengths_of, plan_for, trials_of
 from .vocabulary import fill_further_rows
 
 LIMIT = 1_200_000_000  # parameters on each side
@@ -43,7 +43,7 @@ class Scope:
     """What the original must be asked. That shows only with the port, so a second round may be needed."""
 
     far: bool  # whether windows and far buckets are read
-    longest: int = sizes.LONGEST
+    longest: int = FARTHEST
     common: Common = Common()
     by_name: bool = False
     tables: bool = False  # whether the port gets all buffers that have the original's names, and not only learnt ones
@@ -70,7 +70,7 @@ class Pair:
     def notes(self) -> list[Row]:
         longest = self.scope.longest
         shorter = RESIZED, f"It takes up to {longest} positions, and the original also runs on more."
-        return [*self.scope.common.notes, *[shorter] * (longest < sizes.LONGEST)]
+        return [*self.scope.common.notes, *[shorter] * (longest < FARTHEST)]
 
 
 def given(module: Target, hints: Mapping[str, Any] | None, real: bool) -> Given:
@@ -90,7 +90,7 @@ def paired(original: Given, port: Given, real: bool) -> Iterator[Pair]:
     scope = Scope(far=size_of(modules[0]) < SMALL)
     with stand_ins(modules[0]), stand_ins(modules[1]), _progress(name_of(port.module)) as progress:
         while True:
-            first = _original(original, scope, real, _loads_plainly(*modules), progress)
+            first = _original(original, modules[1], scope, real, progress)
             snapshot = first.snapshot
             progress("reading the port")
             with _opened(port, scope) as side:
@@ -117,7 +117,7 @@ def paired(original: Given, port: Given, real: bool) -> Iterator[Pair]:
 def _opened(one: Given, scope: Scope) -> contextlib.AbstractContextManager[Side]:
     if not scope.far or size_of(as_module(one.module)) >= SMALL:
         gc.collect()  # a trace is full of cycles, and holds on to the last module's float64 weights
-    return opened(one.module, one.hints, partial(glance, far=scope.longest * scope.far), LIMIT)
+    return opened(one.module, one.hints, partial(glance, far=min(scope.longest, sizes.LONGEST) * scope.far), LIMIT)
 
 
 def _loads_plainly(original: nn.Module, port: nn.Module) -> bool:
@@ -131,7 +131,9 @@ def _tables_differ(theirs: Buffers, ours: Buffers) -> bool:
     return not all(same(ours.real[own], theirs.real[name]) for own, name in counterparts(theirs, ours, True).items())
 
 
-def _original(original: Given, scope: Scope, real: bool, loads: bool, progress: Callable[[str], object]) -> Original:
+def _original(
+    original: Given, port: nn.Module, scope: Scope, real: bool, progress: Callable[[str], object]
+) -> Original:
     progress("reading the original")
     with _opened(original, scope) as side:
         progress("calling the original")
@@ -142,8 +144,9 @@ def _original(original: Given, scope: Scope, real: bool, loads: bool, progress: 
         weights = side.real(slots) if real else side.draw(slots)
         held = roles.held(slots)
         spare = {name: slot for name, slot in roles.by_name(side.weights).items() if slot.parameters[0] not in held}
+        loads = _loads_plainly(as_module(original.module), port)
         state = {name: each.detach().float() for name, each in side.weights.items()} if loads and not real else {}
-        snapshot = take(side, slots, weights, _trials(side, scope), by_role)
+        snapshot = take(side, slots, weights, _trials(side, port, scope), by_role)
         return Original(snapshot, side.real(spare) if real else {}, buffers_of(side), state)
 
 
@@ -153,13 +156,13 @@ def _used_by_name(side: Side) -> roles.Slots:
     return {name: slot for name, slot in roles.by_name(side.weights).items() if slot.parameters[0] in held}
 
 
-def _trials(side: Side, scope: Scope) -> Iterator[Trial]:
+def _trials(side: Side, port: nn.Module, scope: Scope) -> Iterator[Trial]:
     """Neither gradients nor what stands in for an argument that is left out bear on what the weights mean."""
     plan, shared = plan_for(side), scope.common
     plan = replace(plan, convention=replace(plan.convention, widths=shared.words(side)))
     plan = replace(plan, sides=["right"]) if knows_places(side.reading) else plan  # a gap would move later words
     logits = min((rows for key, rows in shared.rows.items() if roles.is_head(key)), default=0)
-    for trial in trials_of(side, plan, [length for length in lengths_of(side) if length <= scope.longest]):
+    for trial in trials_of(side, plan, [length for length in lengths_of(side, [port]) if length <= scope.longest]):
         masked = bool(trial.case.padding or trial.case.pairs)
         if not (trial.only or (masked and trial.layers)):
             headless = shared.headless or (

@@ -1,14 +1,16 @@
 """The calls on which two modules are compared, in the canonical convention: batch first, and True for blocked."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..calling.convention import Convention
-from ..calling.hints import stated_pad_ids
+from ..calling.hints import stated, stated_pad_ids
 from ..core.case import SIDES, Case, Sizes, blocked, draw_padding, draw_pairs, future
+from ..judging.description import STATES_REACH
 from ..reading.masks.causality import is_causal
 from ..reading.sizes import lengths_to_try
 from .side import Side
@@ -23,6 +25,8 @@ MASKS = {
 INPUTS = {"x": "input", "memory": "memory input", "value": "value input"}
 WHERE = {"source": "encoder", "cross": "cross-attention"}
 LONG = 37, 41
+# Of the longest call: its positions, its scores in one attention, and its positions times the weights.
+FARTHEST, MOST_SCORES, MOST_WORK = 8200, 2**25, 10**10
 PLAIN, LONGEST = "no mask", "the longest row"
 
 
@@ -164,6 +168,12 @@ def trials_of(side: Side, plan: Plan, lengths: Sequence[int]) -> Iterator[Trial]
     yield from plan.longest_rows(lengths)
 
 
-def lengths_of(side: Side) -> list[int]:
-    """Those that a long call may have, longest first."""
-    return lengths_to_try(side.borrowed, side.convention.sizes.memory_length)
+def lengths_of(side: Side, others: Sequence[nn.Module] = ()) -> list[int]:
+    """Those that a long call may have, longest first: also the context that it or the `others` state, if affordable."""
+    reaches = {value for each in (side.borrowed.module, *others) for name, value in stated(each) if STATES_REACH(name)}
+    heads = max((part.inside.features.heads for part in side.reading.attentions if part.inside), default=16)
+    weights = sum(each.numel() for each in side.borrowed.parameters)
+    most = min(FARTHEST, math.isqrt(MOST_SCORES // heads), MOST_WORK // max(weights, 1))
+    far = {min(reach + by, most) for reach in reaches for by in (0, 2)}
+    near = lengths_to_try(side.borrowed, side.convention.sizes.memory_length)
+    return sorted({*near, *(length for length in far if length > near[0])}, reverse=True)

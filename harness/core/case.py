@@ -28,6 +28,17 @@ class Sizes:
 
 
 @dataclass(frozen=True)
+class Condition:
+    """Another way to call a module than on a short input in eval mode."""
+
+    name: str  # it begins a sentence
+    sizes: Sizes
+    in_training: bool = False
+    gradients: bool = False
+    sides: tuple[str, ...] = ()  # where the padding stands, if that is what is special
+
+
+@dataclass(frozen=True)
 class Case:
     inputs: dict[str, Tensor]  # stream: [batch, length, width], or [batch, length] of token ids
     padding: dict[str, Tensor] = field(default_factory=dict)  # stream: [batch, length]

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:  # the command line imports this file, and must not wait for torch
     from torch import Tensor
 
+    from .case import Condition
+
 GAP = re.compile(r"\{([^{}]*)\}")
 
 
@@ -50,6 +52,7 @@ class Finding:
     stages: list[str]
     consequences: list[str] = field(default_factory=list)
     clause: str | None = None  # the id of the failing clause that shows it
+    condition: "Condition | None" = None  # under which it was seen, if not on an ordinary call
     picture: "tuple[Tensor, Tensor] | None" = None  # expected and actual, [position, feature]
 
     @property
@@ -99,6 +102,14 @@ OTHER_DESIGN = Cause(
     "It uses {a design of its own}, which has no formula here, so that stage was not compared.",
     "It may be right or wrong: its behaviour was probed, and its arithmetic was not checked.",
     "`record` and `verify` can still guard it through a refactor.",
+    "note",
+    blocks=True,
+)
+UNCONFIRMED = Cause(
+    "unchecked.unconfirmed",
+    "It may have a fault that no clause has confirmed. {The reading suspects one.}",
+    "A fault is reported only if a clause fails on a call that is known to be valid.",
+    "Look at that line. If the call was guessed, pass a valid one as `example=(args, kwargs)` or `--example`.",
     "note",
     blocks=True,
 )

@@ -18,6 +18,8 @@ POSITIONAL = ("positional",)
 MODEL = ("model",)
 PARTS = ("norm", "feedforward")
 KINDS = (*BLOCKS, *POSITIONAL, *MODEL, *PARTS)  # those that take a sentence
+MODULE = ("module",)  # anything that can be called, whatever is known of its inside
+ANY = (*KINDS, *MODULE)
 MASK, ROTARY = ("mask",), ("rotary",)
 
 

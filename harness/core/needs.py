@@ -7,6 +7,7 @@ class Need(Enum):
     """What a clause asks of a subject. Each value finishes the sentence "Not run: it needs ..."."""
 
     ROLES = "every weight's role"
+    SLOTS = "weights whose roles are known, or in doubt"
     TORCH = "a design that torch.nn can express"
     BARE = "four square projections with no norm or residual around them"
     MEMORY = "a second input to attend to"
@@ -28,3 +29,7 @@ class Need(Enum):
     CACHE = "a cache"
     GENERATION = "a generation loop"
     LOSS = "a loss"
+    ROWS = "a batch axis"
+    OPTIONS = "further arguments"
+    OWN_DTYPE = "a call in its own dtype"
+    DOUBT = "a cause that the reading suspects, since sound modules may fail it"

@@ -1,8 +1,10 @@
 """A subject is a module behind one canonical interface: call it, read and load its weights by role."""
 
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from inspect import Parameter
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +13,7 @@ from .case import SIDES, SITES, Case, Sizes, blocked, draw_padding, draw_pairs, 
 from .clause import Clause, Need
 from .compare import COARSE, EXACT, Result, assert_same, difference
 from .design import Design
+from .evidence import Evidence
 from .formula import Sinusoid, Weights
 from .gradients import gradients_of
 from .measured import Measured
@@ -44,10 +47,22 @@ class Subject:
     measured: tuple[Measured, ...] = ()
     mixtures: tuple[Callable[[Tensor], Tensor], ...] = ()  # each block of routed experts, on [batch, length, width]
     usage: Usage = Usage()
+    has_rows: bool = True  # False where the batch axis of a given call was not found
+    frozen: tuple[Tensor, ...] = ()  # the parameters that it came with and does not train
+    options: Mapping[str, Parameter] = field(default_factory=dict)  # the arguments that `call` leaves alone
+    call_with: Callable[[Case, Mapping[str, Any]], Tensor] | None = None  # values for some of those
+    returned: Callable[[Case], Tensor] | None = None  # the output with the axes that the module gave it
+    own_dtype: Callable[[], Evidence] | None = None  # calls it in the dtype that it came in
     differentiate: Callable[[Tensor, list[Tensor], Tensor], list[Tensor | None]] = gradients_of
 
     def __call__(self, case: Case) -> Tensor:
         return self.scored(self.call(case), case)
+
+    def given(self, **values: Any) -> "Subject":
+        """With values for some of its `options`."""
+        call_with = self.call_with
+        assert call_with
+        return replace(self, call=lambda case: call_with(case, values))
 
     def scored(self, output: Tensor, case: Case) -> Tensor:
         """Without a contract, a module may return anything at a padded position."""
@@ -62,6 +77,7 @@ class Subject:
     def lacks(self, clause: Clause) -> list[Need]:
         follows = {
             Need.ROLES: self.design is not None,
+            Need.SLOTS: self.design is not None or (bool(self.slots) and Need.DOUBT in self.offers),
             Need.MEMORY: "memory" in self.widths,
             Need.PADDING: bool(self.padded),
             Need.PAIRS: bool(self.paired),
@@ -74,6 +90,9 @@ class Subject:
             Need.WINDOW: any(each.window for each in self.measured),
             Need.EXPERTS: bool(self.mixtures),
             **dict.fromkeys(self.usage.offers, True),
+            Need.ROWS: self.has_rows,
+            Need.OPTIONS: bool(self.options),
+            Need.OWN_DTYPE: self.own_dtype is not None,
             Need.FLOAT64: self.tolerance == EXACT,
         }
         return [need for need in Need if need in clause.needs and not (need in self.offers or follows.get(need))]

@@ -29,10 +29,14 @@ class Rule(Enum):
     TEMPERATURE = "temperature"
     TOP_K = "top-k"
     TOP_P = "top-p"
+    MIN_P = "min-p"
     PENALTY = "the repetition penalty"
     BEAMS = "beam search"
     LOSS = "the loss"
     IGNORED = "the loss with ignored labels"
+    MANY_LABELS = "the loss on many tokens"
+    LOSS_MASK = "the loss's mask"
+    LOSS_GRADIENT = "the loss's gradient"
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """How a module was read: as facts by topic, and as the short phrases of a model card."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from ..analysis import Analysis
 from ..calling.hints import stated
@@ -26,6 +26,17 @@ def phrases(analysis: Analysis, subjects: Subjects) -> list[str]:
         return []
     said = [*_call(reading), *model_card(reading).values(), *_masks(analysis, subjects), *_weights(analysis)]
     return list(dict.fromkeys(phrase for each in said for phrase in each.split("; ")))
+
+
+def facts(analysis: Analysis) -> dict[str, list[str]]:
+    """By aspect."""
+    card = [phrase for each in model_card(analysis.reading).values() for phrase in each.split("; ")]
+    said = [phrase for each in analysis.evidence for phrase in each.phrases]
+    return {
+        "Behaviour": [f"up to {analysis.longest:,} positions"],
+        "Arithmetic": card if analysis.reading.attentions or analysis.reading.kind else [],
+        "Loss": [phrase.removeprefix("loss: ") for phrase in said if phrase.startswith(("loss: ", "label "))],
+    }
 
 
 def design(analysis: Analysis) -> dict[str, str]:
@@ -68,9 +79,9 @@ def model_card(reading: Reading) -> dict[str, str]:
     )
 
 
-def not_exercised(analysis: Analysis, said: tuple[str, ...]) -> Iterator[str]:
-    """What a pass does not cover. `said` adds what later phases could not try."""
-    used = {name for each in analysis.evidence for name in each.exercised}
+def not_exercised(analysis: Analysis, said: tuple[str, ...], passed: Collection[str]) -> Iterator[str]:
+    """What a pass does not cover. `said` adds what later phases could not try, and `passed` their arguments."""
+    used = {name for each in analysis.evidence for name in each.exercised} | {*passed}
     convention = analysis.reading.convention
     defaults = [name for name, each in convention.parameters.items() if each.kind is not each.POSITIONAL_ONLY]
     idle = [

@@ -13,7 +13,7 @@ from ..core.subject import Subject
 from ..laws import behaviour, gradients
 from ..reading.conditions.conditions import CONDITIONAL
 from ..reading.leaks import READS_AHEAD
-from ..reading.parameters import TRANSIENT
+from ..reading.parameters import TRANSIENT, UNREGISTERED
 
 FINITE_FILL = Cause(
     "mask.finite-fill",
@@ -84,13 +84,30 @@ OF_BEHAVIOUR = {
     "mask.the-future-is-invisible": READS_AHEAD,
     "model.extra-padding-changes-nothing": PADDING_COUNTS,
 }
+# What a failing law means by itself, where nothing was read.
+OF_A_LAW = {
+    **OF_BEHAVIOUR,
+    "call.eval-is-deterministic": behaviour.UNREPEATABLE,
+    "call.inputs-are-left-alone": behaviour.IN_PLACE,
+    "parameters.all-are-registered": UNREGISTERED,
+    "gradient.is-the-slope-of-the-output": gradients.DETACHED,
+    "model.reads-source-and-target": INPUT_UNREAD,
+}
 NOTES = {cause.id: cause for cause in (FINITE_FILL, EMPTY_ROW)}
 GRADIENTS = {"gradient.is-the-slope-of-the-output", "parameters.all-are-trained", "torch.same-gradients"}
 
 
-def explain_failures(analysis: Analysis, failed: Mapping[str, str]) -> Iterator[Finding]:
-    """`failed` holds each failing clause's message."""
-    found = [finding for finding in analysis.findings if finding.severity == "fault"]
+def explain_laws(failed: Mapping[str, str]) -> Iterator[Finding]:
+    """The first failure alone, since a call that does not repeat breaks the other laws too."""
+    for id in sorted(failed, key=lambda id: id != "call.eval-is-deterministic")[:1]:
+        cause = OF_A_LAW.get(id, UNEXPLAINED)
+        detail = f"The clause {id} fails" if cause is UNEXPLAINED else ""
+        yield replace(cause.seen(detail, f"Observed: {failed[id]}."), clause=id)
+
+
+def explain_failures(analysis: Analysis, failed: Mapping[str, str], named: list[Finding]) -> Iterator[Finding]:
+    """`failed` holds each failing clause's message, and `named` what the clauses have found themselves."""
+    found = [finding for finding in (*analysis.findings, *named) if finding.severity == "fault"]
     more: list[Finding] = []
     if GRADIENTS & failed.keys():
         more += gradients.detached(analysis.reading.whole, analysis.borrowed.frozen)

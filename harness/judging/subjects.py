@@ -1,12 +1,14 @@
 """Put a module that has been analysed behind the interface that the clauses use."""
 
-from collections.abc import Collection
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from torch import Tensor
 
 from ..analysis import Analysis
 from ..calling.calls import runs_at
+from ..calling.convention import Convention, Filler
 from ..calling.hints import stated_pad_ids
 from ..core.case import Case, Sizes
 from ..core.clause import Need
@@ -19,7 +21,7 @@ from ..reading.measures import measured, mixtures
 from ..reading.parameters import UNUSED, idle_parameters
 from ..reading.parts.feedforward.experts_cut import ExpertsCut
 from ..reading.parts.fit import changed
-from ..reading.subject import knows_places, layers_subject, model_subject, widened, widened_gradients
+from ..reading.subject import knows_places, layers_subject, model_subject, module_subject, widened, widened_gradients
 from ..reading.wiring.encodings import Encoding
 from ..reading.wiring.formula import design_of, slots_of
 
@@ -29,10 +31,12 @@ class Subjects:
     layers: Subject | None = None  # the attention, layer or stacks
     encodings: tuple[Subject, ...] = ()
     model: Subject | None = None
+    module: Subject | None = None  # the whole as a black box, where it takes vectors and is more than its layers
+    exercised: set[str] = field(default_factory=set)  # the options that the clauses have passed so far
 
     @property
     def all(self) -> list[Subject]:
-        return [each for each in (self.layers, *self.encodings, self.model) if each]
+        return [each for each in (self.layers, *self.encodings, self.model, self.module) if each]
 
 
 def subjects_of(analysis: Analysis, allowed: Collection[str] = ()) -> Subjects:
@@ -42,10 +46,30 @@ def subjects_of(analysis: Analysis, allowed: Collection[str] = ()) -> Subjects:
         return Subjects()
     layers = _layers(analysis, masks, allowed) if reading.wiring and reading.wiring.kind else None
     model = _model(analysis, masks) if reading.convention.tokens and reading.kind != "positional" else None
-    if whole := model or layers:
-        whole.usage = analysis.usage
     encodings = [_encoding(analysis, each, allowed) for each in reading.encodings.values() if each.adds_positions]
-    return Subjects(layers, tuple(encodings), model)
+    is_more = not (model or reading.kind == "positional") and (reading.ends or not layers)
+    has_rows = reading.whole.output.value.shape[:1] == (reading.convention.sizes.batch,)
+    module = _module(analysis, masks) if is_more and has_rows else None
+    subjects = Subjects(layers, tuple(encodings), model, module)
+    if whole := model or module or layers:
+        _give_options(whole, masks.convention, subjects.exercised)
+        (model or layers or whole).usage, whole.frozen = analysis.usage, (*analysis.borrowed.frozen,)
+    return subjects
+
+
+def _module(analysis: Analysis, masks: Masks) -> Subject:
+    return replace(module_subject(analysis.borrowed, masks.convention), causal=analysis.causal)
+
+
+def _give_options(subject: Subject, convention: Convention, exercised: set[str]) -> None:
+    def call_with(case: Case, values: Mapping[str, Any]) -> Tensor:
+        output = widened(convention.given({name: Filler.of(value) for name, value in values.items()}))(case)
+        exercised.update(values)
+        return output
+
+    taken = {*convention.streams, *convention.channels}
+    subject.options = {name: each for name, each in convention.parameters.items() if name not in taken}
+    subject.call_with, subject.returned = call_with, widened(convention.main_output)
 
 
 def _exempt(analysis: Analysis, allowed: Collection[str] = ()) -> tuple[Tensor, ...]:

@@ -2,23 +2,31 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import replace
+from functools import cache
 
 from ..analysis import Analysis
-from ..core.causes import Finding, one_per_cause
-from ..core.clause import Broken, Clause, NotRun, Undecided
+from ..calling.calls import Uncallable
+from ..calling.hints import Hints
+from ..core.causes import UNCALLABLE, UNCONFIRMED, UNREADABLE, Finding, one_per_cause
+from ..core.clause import Need
 from ..core.subject import Subject
 from ..laws.precision import own_precision
 from ..reading.alone.calls import Alone
+from ..reading.crashes import own_mistake
 from ..reading.masks.causes import UNREAD
-from ..reports.report import Outcome, Report
+from ..reading.subject import widened
+from ..reports.report import Aspect, Outcome, Report
 from ..tracing.borrow import Borrowed
-from ..tracing.ops import REFUSALS, describe, place_of
+from ..tracing.ops import describe, place_of
+from .aspects import aspects
 from .clauses import clauses
-from .description import design, not_exercised, phrases
-from .failures import CRASH, NOTES, OF_BEHAVIOUR, explain_failures, with_smallest_failure
+from .description import design, facts, not_exercised, phrases
+from .failures import CRASH, NOTES, OF_BEHAVIOUR, explain_failures, explain_laws, with_smallest_failure
+from .given import given_subject
+from .running import failures, run_clauses, with_trials
 from .subjects import subjects_of
+from .witnesses import STRICTER, call_is_known, confirmed, trials
 
-STATUSES = "failed", "passed", "not run"  # over several subjects, the first that occurs counts
 REFERENCES = {
     "attention": "torch.nn.MultiheadAttention",
     "encoder_layer": "torch.nn.TransformerEncoderLayer",
@@ -38,31 +46,81 @@ def judge(name: str, analysis: Analysis, allowed: Collection[str], progress: Cal
     borrowed, reading = analysis.borrowed, analysis.reading
     subjects = subjects_of(analysis, allowed)
     if analysis.masks is None:
-        return replace(unread(name, list(analysis.findings)), reading=phrases(analysis, subjects))
-    precision = own_precision(borrowed, reading.convention, subjects.layers, analysis.longest)
-    outcomes, noted = _run_clauses(borrowed, subjects.all, progress)
-    failed = {outcome.id: outcome.detail for outcome in outcomes if outcome.status == "failed"}
-    findings = one_per_cause([*analysis.findings, *explain_failures(analysis, failed), *precision.findings, *noted])
-    faults = [finding for finding in findings if finding.severity == "fault"]
-    if any(finding.id not in allowed for finding in faults):
-        findings = [each for each in findings if each.cause not in (CRASH, UNREAD, *NOTES.values())]
-    elif faults:
-        outcomes = [_excused(outcome, faults) for outcome in outcomes]
-    said = [
-        *phrases(analysis, subjects),
-        *(phrase for each in (*analysis.evidence, precision) for phrase in each.phrases),
+        doubts = [confirmed(finding, [], False) for finding in analysis.findings]
+        return replace(unread(name, doubts), reading=phrases(analysis, subjects))
+    precision = cache(lambda: own_precision(borrowed, reading.convention, subjects.layers, analysis.longest))
+    for subject in subjects.all[-1:]:
+        subject.own_dtype = precision
+    outcomes, named = run_clauses(borrowed, subjects.all, progress)
+    findings = one_per_cause([*analysis.findings, *explain_failures(analysis, failures(outcomes), named), *named])
+    suspected = [each for each in findings if each.severity == "fault" and not each.clause and each.id not in allowed]
+    outcomes = with_trials(borrowed, outcomes, trials(analysis, subjects, suspected)) if suspected else outcomes
+    failed, is_known = [*failures(outcomes)], call_is_known(reading)
+    findings = one_per_cause(each if each.id in allowed else confirmed(each, failed, is_known) for each in findings)
+    outcomes, findings = _settled(outcomes, findings, allowed)
+    untried = [*not_exercised(analysis, precision().not_exercised, subjects.exercised)]
+    said = phrases(analysis, subjects) + [
+        phrase for each in (*analysis.evidence, precision()) for phrase in each.phrases
     ]
-    said += [f"longest input {analysis.longest}"]
-    said += [f"not exercised: {what}" for what in not_exercised(analysis, precision.not_exercised)]
+    said += [f"longest input {analysis.longest}", *(f"not exercised: {what}" for what in untried)]
     reference = REFERENCES.get(subjects.layers.kind if subjects.layers else reading.kind or "", "torch.nn")
     findings = [with_smallest_failure(finding, subjects.layers) for finding in findings]
     kind = reading.kind or ("model" if subjects.model else None)
-    return Report(name, kind, reference, findings, outcomes, said, design=design(analysis))
+    by_aspect = [*aspects(outcomes, findings, facts(analysis)), *[Aspect("Not tried", "", untried)] * bool(untried)]
+    return Report(name, kind, reference, findings, outcomes, said, design=design(analysis), aspects=by_aspect)
+
+
+def _settled(
+    outcomes: list[Outcome], findings: list[Finding], allowed: Collection[str]
+) -> tuple[list[Outcome], list[Finding]]:
+    """A fault makes lesser doubts moot, and without one no clause stands as failed."""
+    faults = [finding for finding in findings if finding.severity == "fault"]
+    if any(finding.id not in allowed for finding in faults):
+        return outcomes, [each for each in findings if each.cause not in (CRASH, UNREAD, UNCONFIRMED, *NOTES.values())]
+    if faults:
+        return [_excused(outcome, faults) for outcome in outcomes], findings
+    guess = "it fails on a call that was guessed, which carries no blame"
+    return [
+        replace(each, status="not run", detail=guess) if each.status == "failed" else each for each in outcomes
+    ], findings
+
+
+def with_given_call(report: Report, borrowed: Borrowed, hints: Hints, progress: Callable[[str], object]) -> Report:
+    """What the reading has left open, the laws decide on the user's own call."""
+    if not hints.example or report.verdict != "unchecked":
+        return report
+    borrowed.randomise(0)
+    laws, named = run_clauses(borrowed, [given_subject(borrowed, hints)], progress)
+    outcomes = [law if law.status != "not run" else own for law, own in zip(laws, report.clauses, strict=True)]
+    faults = [each for each in named if each.severity == "fault"] or [*explain_laws(failures(laws))]
+    kept = [each for each in report.findings if each.cause not in (UNCALLABLE, CRASH)]
+    findings = one_per_cause(
+        [*faults, *kept, *([] if any(each.cause.blocks for each in kept) else [UNREADABLE.seen()])]
+    )
+    facts = {each.name: each.details for each in report.aspects if each.name == "Arithmetic"}
+    return replace(report, findings=findings, clauses=outcomes, aspects=[*aspects(outcomes, findings, facts)])
+
+
+def judge_uncallable(name: str, borrowed: Borrowed, failure: Uncallable) -> Report:
+    """It is a fault only if no other arguments could have prevented the error."""
+    convention, error = failure.likeliest, failure.error
+    if convention and (mistakes := list(own_mistake(borrowed, convention, convention.case()))):
+        subject = Subject(
+            borrowed.module, "model" if convention.tokens else "module", widened(convention), dict(convention.widths)
+        )
+        subject = replace(subject, sizes=convention.sizes, offers=frozenset({Need.DOUBT}))
+        outcomes = with_trials(borrowed, unread(name, []).clauses, [(subject, ["call.runs"])])
+        return Report(name, findings=[confirmed(mistakes[0], [*failures(outcomes)], False)], clauses=outcomes)
+    return unread(name, [UNCALLABLE.seen(describe(error), "", [place_of(error)])])
 
 
 def judge_alone(name: str, borrowed: Borrowed, alone: Alone, allowed: Collection[str]) -> Report:
-    outcomes, noted = _run_clauses(borrowed, [alone.subject], lambda step: None)
-    findings, kind = one_per_cause([*alone.findings, *noted]), alone.subject.kind
+    subject = alone.subject
+    outcomes, noted = run_clauses(borrowed, [subject], lambda step: None)
+    findings, kind = one_per_cause([*alone.findings, *noted]), subject.kind
+    stricter = [STRICTER[each.id] for each in findings if each.id in STRICTER]
+    outcomes = with_trials(borrowed, outcomes, [(replace(subject, offers=subject.offers | {Need.DOUBT}), stricter)])
+    findings = [each if each.id in allowed else confirmed(each, [*failures(outcomes)], True) for each in findings]
     faults = [finding for finding in findings if finding.severity == "fault"]
     if faults and all(finding.id in allowed for finding in faults):
         outcomes = [_excused(outcome, faults) for outcome in outcomes]
@@ -78,8 +136,8 @@ def unread(name: str, findings: list[Finding]) -> Report:
 
 def waive(report: Report, allowed: Collection[str]) -> None:
     for finding in report.findings:
-        if finding.id in allowed and finding.severity == "fault":
-            finding.severity = "variant"
+        if finding.id in allowed and (finding.severity == "fault" or finding.cause.blocks):
+            finding.severity, finding.cause = "variant", replace(finding.cause, blocks=False)
     found = {finding.id for finding in report.findings}
     report.warnings += [f"allow={id!r} matches no finding" for id in allowed if id not in found]
 
@@ -89,43 +147,3 @@ def _excused(outcome: Outcome, waived: list[Finding]) -> Outcome:
     if outcome.status != "failed" or (outcome.id in OF_BEHAVIOUR and all(each.cause.local for each in waived)):
         return outcome
     return replace(outcome, status="not run", detail=f"the waived {', '.join(each.id for each in waived)} rules it out")
-
-
-def _run_clauses(
-    borrowed: Borrowed, subjects: list[Subject], progress: Callable[[str], object]
-) -> tuple[list[Outcome], list[Finding]]:
-    everything, outcomes, findings = clauses(), [], list[Finding]()
-    for number, clause in enumerate(everything, 1):
-        progress(f"clause {number} of {len(everything)}, {clause.id}")
-        results = [_run(borrowed, clause, subject, findings) for subject in subjects if subject.kind in clause.kinds]
-        other_kind = "not run", "it is about another kind of module"
-        status, detail = min(results, key=lambda result: STATUSES.index(result[0]), default=other_kind)
-        outcomes.append(Outcome(clause.id, clause.statement, status, detail))
-    return outcomes, findings
-
-
-def _run(borrowed: Borrowed, clause: Clause, subject: Subject, findings: list[Finding]) -> tuple[str, str]:
-    """The status and its detail. Notes and crashes go to `findings`."""
-    if lacking := subject.lacks(clause):
-        return "not run", f"it needs {lacking[0].value}"
-    borrowed.reset()
-    try:
-        clause.function(subject, subject.case())
-    except Broken as broken:
-        findings += [replace(finding, clause=clause.id) for finding in broken.findings]
-        return "failed", str(broken)
-    except Undecided as undecided:
-        findings.append(undecided.finding)
-        return "not run", str(undecided)
-    except NotRun as reason:
-        return "not run", str(reason)
-    except REFUSALS as error:
-        is_verdict = isinstance(error, AssertionError) and not place_of(error).file
-        if clause.note:
-            findings += [NOTES[clause.note].seen()] * is_verdict
-            return "not run", "it is required only under a declared contract, and does not hold here"
-        if is_verdict:
-            return "failed", str(error) or "its assertion fails"
-        findings.append(CRASH.seen(describe(error), "", [place_of(error)]))
-        return "not run", f"it raised {describe(error)}"
-    return "passed", ""

@@ -26,6 +26,12 @@ STATE = Cause(
     "The same input should give the same output, whatever came before.",
     "Keep caches in an argument, or clear them at the start of each call.",
 )
+UNREPEATABLE = Cause(
+    "call.does-not-repeat",
+    "In eval mode, the same input gives different outputs.",
+    "Dropout should act in training only, and a call should leave no state behind.",
+    "Pass `training=self.training` to `F.dropout`, and clear caches at the start of each call.",
+)
 IN_PLACE = Cause(
     "call.changes-its-input",
     "The caller's tensor is changed in place.",

@@ -72,7 +72,7 @@ def own_precision(borrowed: Borrowed, convention: Convention, layers: Subject | 
     is_measured = borrowed.dtype in HALVES and errors and max(errors) < torch.inf
     phrases = (_loss(max(errors), borrowed.dtype, layers),) if is_measured else ()
     borrowed.reset()
-    return Evidence(tuple(findings), phrases, tuple(dict.fromkeys(not_exercised)))
+    return Evidence(tuple(findings), phrases, tuple(dict.fromkeys(not_exercised)), (name,) if errors else ())
 
 
 def _cases(convention: Convention) -> list[Case]:

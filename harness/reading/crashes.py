@@ -3,6 +3,7 @@
 import dis
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from traceback import walk_tb
 from types import ModuleType
 
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..calling.convention import Convention
-from ..core.case import Case
+from ..core.case import Case, Condition, Sizes
 from ..core.causes import Cause, Finding
 from ..tracing.borrow import Borrowed
 from ..tracing.graph import Node, ancestors
@@ -30,6 +31,10 @@ WRONG_CALL = re.compile(
     r"missing \d+ required|unexpected keyword|positional arguments? but|not callable|invalid combination"
 )
 NO_FORWARD = 'is missing the required "forward"'  # torch's words
+
+
+def seen_at(sizes: Sizes, finding: Finding) -> Finding:
+    return replace(finding, condition=Condition("At other sizes", sizes))
 
 
 def failure(borrowed: Borrowed, call: Call, case: Case, fresh: bool = True) -> tuple[BaseException, Node | None] | None:
@@ -56,7 +61,7 @@ def own_mistake(
     is_own = _is_misspelt(error, guessed) or (node is not None and _is_refused(node, convention))
     if is_own and place_of(error).file and _raises_untraced(call, case, error):
         shapes = " and ".join(str(list(x.shape)) for x in case.inputs.values())
-        yield RAISES.seen(describe(error), f"Observed on {shapes}.", [place_of(error)])
+        yield seen_at(case.sizes, RAISES.seen(describe(error), f"Observed on {shapes}.", [place_of(error)]))
 
 
 def refuses_every_mask(

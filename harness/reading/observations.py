@@ -1,4 +1,4 @@
-"""The probes that need no formula and no mask: of parameters, of state and of dropout."""
+"""The probes that need no formula and no mask: of parameters and of state."""
 
 import re
 from collections.abc import Iterator
@@ -14,7 +14,6 @@ from ..core.weights import members
 from ..laws import behaviour
 from ..tracing.borrow import Borrowed
 from . import parameters
-from .dropout import dropout_faults
 from .parts.attention.cut import AttentionCut
 from .parts.attention.heads import HEAD_COUNT
 from .parts.part import Deviation
@@ -39,10 +38,10 @@ STATES_HEADS = re.compile(r"(n|num|nb|number)?_?(of_)?(attention_|attn_)?heads?(
 
 
 def is_worth_probing(reading: Reading) -> bool:
-    """Also a model of unknown layers, if it takes token ids and its positions can meet."""
+    """Also a module of unknown layers, if it has weights and its positions can meet."""
     nodes = reading.whole.nodes
     mixes = any(is_product(node) or (node.op in ACROSS_POSITIONS and node.streams) for node in nodes)
-    is_model = reading.convention.tokens and mixes and any(map(is_weighted, nodes))
+    is_model = mixes and any(map(is_weighted, nodes))
     return bool(reading.kind or reading.attentions or is_model)
 
 
@@ -57,7 +56,6 @@ def observations(borrowed: Borrowed, reading: Reading, hints: Hints) -> Iterator
     yield from behaviour.dropout_in_eval(whole)
     yield from behaviour.state_kept(borrowed, convention, *(_padded(convention, seed) for seed in (1, 2)))
     yield from behaviour.input_changed(borrowed, convention, convention.case(1))
-    yield from dropout_faults(borrowed, reading.body(), reading.trace)
     if reading.kind == "positional" and reading.encodings["x"].positions.learned:
         yield LEARNED.seen()
     if reading.error > EXACT:

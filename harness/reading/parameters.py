@@ -1,5 +1,6 @@
 """Parameters that are hidden, shared, never used, or built anew on every call."""
 
+import re
 from collections.abc import Iterator, Mapping
 from itertools import accumulate, pairwise
 
@@ -19,6 +20,7 @@ from .wiring.reading import Reading
 from .wiring.wiring import Wiring
 
 MATRICES = {f"{name}.weight" for name in ("q", "k", "v", "out", "in", "gate", "up")} | {"weight"}
+ATTENDS = re.compile("attention|attn", re.IGNORECASE).search
 UNREGISTERED = Cause(
     "parameters.unregistered",
     "{A layer} and the parameters beside it are kept in a plain list or dict, where no optimiser finds them.",
@@ -48,6 +50,14 @@ SPARE = Cause(
     "That is usual for a second head, an optional embedding or a layer that was only copied from.",
     "Nothing to change, if it is used elsewhere.",
     "note",
+)
+NEVER_RAN = Cause(
+    "unchecked.layers-never-ran",
+    "The layers in {a second tower} did not run, so only a part of the model was checked.",
+    "A pass should cover every layer.",
+    "Check that part alone, or pass a call that uses it as `example=(args, kwargs)`.",
+    "note",
+    blocks=True,
 )
 TRANSIENT = Cause(
     "parameters.built-in-forward",
@@ -145,10 +155,23 @@ def unused(borrowed: Borrowed, reading: Reading) -> Iterator[Finding]:
         return not (is_norm or holds_layers or (one_table and isinstance(part, nn.Embedding)))
 
     spare = [name for name in idle if is_spare(name)]
+    if towers := _stacks_among(spare, parts):
+        yield NEVER_RAN.seen(_listed(towers), "Observed: no call that was found runs them.", map(Place, towers))
     for cause, names in ((UNUSED, [name for name in idle if name not in spare]), (SPARE, spare)):
         if names:
             evidence = "Observed: no path leads from there to the output."
             yield cause.seen(_listed(names), evidence, dict.fromkeys(Place(_owner(name)) for name in names))
+
+
+def _stacks_among(idle: list[str], parts: Mapping[str, object]) -> list[str]:
+    """The lists of layers that are idle throughout."""
+    stacks = {path: each for path, each in parts.items() if isinstance(each, nn.ModuleList | nn.Sequential) and path}
+    return [
+        path
+        for path, stack in stacks.items()
+        if {name for name, _ in stack.named_parameters(path)} <= {*idle}
+        and any(ATTENDS(type(each).__name__) for layer in stack for each in layer.modules() if each is not layer)
+    ]
 
 
 def _awaits_an_argument(parts: Mapping[str, object], path: str) -> bool:

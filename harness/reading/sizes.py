@@ -15,7 +15,7 @@ from ..core.causes import Cause, Finding
 from ..tracing.borrow import Borrowed
 from ..tracing.ops import REFUSALS, Widen, describe, place_of
 from ..tracing.trace import traced
-from .crashes import failure, is_deliberate, own_mistake
+from .crashes import failure, is_deliberate, own_mistake, seen_at
 from .masks.read import causal_sites
 from .parts.part import Sort
 from .wiring.reading import Reading
@@ -93,13 +93,12 @@ def _at_one(borrowed: Borrowed, convention: Convention, cause: Cause, sizes: Siz
                 ranks.append(list(convention.main_output(each).shape))
     except REFUSALS as error:
         if not is_deliberate(error):
-            yield cause.seen("crashes", f"Observed on {shapes}: {describe(error)}", [place_of(error)])
+            yield seen_at(sizes, cause.seen("crashes", f"Observed on {shapes}: {describe(error)}", [place_of(error)]))
         return
     if len(ranks[1]) < len(ranks[0]):
         squeezes = [node.place for node in traced(borrowed, convention, case).nodes if node.op == "squeeze"]
-        yield cause.seen(
-            "loses an axis of its output", f"Observed: {shapes} gives the shape {ranks[1]}.", squeezes[-1:]
-        )
+        evidence = f"Observed: {shapes} gives the shape {ranks[1]}."
+        yield seen_at(sizes, cause.seen("loses an axis of its output", evidence, squeezes[-1:]))
 
 
 def _unequal(borrowed: Borrowed, convention: Convention, sizes: Sizes, inside: set[str] | None) -> Iterator[Finding]:
@@ -110,4 +109,4 @@ def _unequal(borrowed: Borrowed, convention: Convention, sizes: Sizes, inside: s
         callers = (frame.f_locals.get("self") for frame, _ in walk_tb(error.__traceback__))
         if inside is None or any(borrowed.paths.get(id(each)) in inside for each in callers):
             shapes = " and ".join(str(list(x.shape)) for x in case.inputs.values())
-            yield EQUAL_LENGTHS.seen("", f"Observed on {shapes}: {describe(error)}", [place_of(error)])
+            yield seen_at(sizes, EQUAL_LENGTHS.seen("", f"Observed on {shapes}: {describe(error)}", [place_of(error)]))

@@ -1,7 +1,10 @@
 """A call, behind the interface that draws cases under every mask that the module takes."""
 
+from dataclasses import replace
+
 from torch import Tensor
 
+from ..calling.convention import Convention
 from ..core.case import SITES, Case
 from ..core.gradients import gradients_of
 from ..core.subject import Subject
@@ -41,6 +44,12 @@ def model_subject(borrowed: Borrowed, reading: Reading, masks: Masks, stated_pad
     subject.pad_id = convention.pad_ids.get("memory" if "memory" in convention.widths else "x", next(usable, None))
     subject.vectors = tuple(stream for stream in convention.widths if stream not in convention.tokens)
     return subject
+
+
+def module_subject(borrowed: Borrowed, convention: Convention) -> Subject:
+    """The whole of a module that takes vectors, as a black box."""
+    subject = Subject(borrowed.module, "module", widened(convention), dict(convention.widths), sizes=convention.sizes)
+    return replace(subject, exempt=(*borrowed.parameters,), differentiate=widened_gradients)
 
 
 def knows_places(reading: Reading) -> bool:

@@ -19,7 +19,7 @@ class Solution(NamedTuple):
 
 def failure(name: str, error: str | None) -> Data:
     """In place of a report, for a target that never got one."""
-    empty: Data = {key: [] for key in ("findings", "clauses", "reading", "warnings")} | {"design": {}}
+    empty: Data = {key: [] for key in ("findings", "clauses", "reading", "warnings", "aspects")} | {"design": {}}
     return dict(version=VERSION, name=name, verdict="unchecked", kind=None, reference=None, **empty, error=error)
 
 

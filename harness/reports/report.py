@@ -3,9 +3,9 @@
 import linecache
 from dataclasses import asdict, dataclass, field
 
-from ..core.causes import Finding, Place
+from ..core.causes import Cause, Finding, Place
 from . import page, terminal
-from .data import ACCEPTED, VERSION, Data
+from .data import ACCEPTED, VERSION, Data, own, without_pictures, worst
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,13 @@ class Outcome:
     detail: str = ""  # the assertion's message, or why it did not run
 
 
+@dataclass(frozen=True)
+class Aspect:
+    name: str  # such as "Behaviour" or "Cache"
+    status: str  # "holds", "fails", "in part" or "unchecked"; empty for a list of what was left out
+    details: list[str]
+
+
 @dataclass(repr=False)
 class Report:
     name: str  # of the module's class
@@ -28,6 +35,7 @@ class Report:
     reading: list[str] = field(default_factory=list)  # short phrases, such as "batch first" and "8 heads"
     warnings: list[str] = field(default_factory=list)
     design: dict[str, str] = field(default_factory=dict)  # by topic, to hold one module to another
+    aspects: list[Aspect] = field(default_factory=list)
 
     @property
     def verdict(self) -> str:
@@ -58,6 +66,7 @@ class Report:
             "reading": list(self.reading),
             "warnings": list(self.warnings),
             "design": dict(self.design),
+            "aspects": [asdict(aspect) for aspect in self.aspects],
         }
 
     def html(self) -> str:
@@ -75,6 +84,41 @@ class Report:
         return page.fragment(self.to_dict(pictures=True))
 
 
+@dataclass(repr=False)
+class Reports(Report):
+    """On all that a file or a folder holds. Its members are those of the module that fared worst."""
+
+    reports: list[Data] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, reports: list[Data]) -> "Reports":
+        data = _worst(reports)
+        findings, clauses = map(_from_data, data["findings"]), (Outcome(**each) for each in data["clauses"])
+        same = {key: data[key] for key in ("name", "kind", "reference", "reading", "warnings", "design")}
+        aspects = [Aspect(**each) for each in data["aspects"]]
+        return cls(**same, findings=[*findings], clauses=[*clauses], aspects=aspects, reports=reports)
+
+    def to_dict(self, *, pictures: bool = False) -> Data:
+        return _worst(self.reports) if pictures else without_pictures(_worst(self.reports))
+
+    def html(self) -> str:
+        return page.whole(self.reports)
+
+    def __repr__(self) -> str:
+        return terminal.reports(self.reports).plain
+
+
+def _worst(reports: list[Data]) -> Data:
+    return next(each for each in own(reports) if each["verdict"] == worst(reports))
+
+
+def _from_data(data: Data) -> Finding:
+    cause = Cause(data["id"], data["summary"], data["should"], data["fix"], data["severity"], blocks=data["blocks"])
+    places = [Place(each["path"], each["file"], each["line"]) for each in data["places"]]
+    same = {key: data[key] for key in ("severity", "summary", "evidence", "stages", "consequences", "clause")}
+    return Finding(cause, places=places, **same)
+
+
 def _finding(finding: Finding, pictures: bool) -> Data:
     data: Data = {
         "id": finding.id,
@@ -86,6 +130,7 @@ def _finding(finding: Finding, pictures: bool) -> Data:
         "consequences": list(finding.consequences),
         "stages": list(finding.stages),
         "places": [_place(place) for place in finding.places],
+        "clause": finding.clause,
         "blocks": finding.cause.blocks,
     }
     if pictures and finding.picture and finding.cause.severity != "variant":  # a design equals its own formula

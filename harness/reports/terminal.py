@@ -10,13 +10,14 @@ from .data import Data, own, with_status
 from .wording import brief, claim, rows, score, skipped, some, spots, tally, visible
 
 WIDTH = 120
+ASPECTS = 15  # the column at which their status stands
 SPOTS = 2  # of one cause, unless verbose
 COLOURS = {
-    **dict.fromkeys(("conforms", "passed"), "green"),
-    **dict.fromkeys(("deviates", "fault", "failed"), "red"),
+    **dict.fromkeys(("conforms", "passed", "holds"), "green"),
+    **dict.fromkeys(("deviates", "fault", "failed", "fails"), "red"),
     **dict.fromkeys(("note", "not run"), "dim"),
     "variant": "cyan",
-    "unchecked": "yellow",
+    **dict.fromkeys(("unchecked", "in part"), "yellow"),
 }
 
 
@@ -39,13 +40,12 @@ def report(data: Data, width: int = WIDTH, verbose: bool = False) -> Text:
     blocks = [title]
     if data.get("error"):
         blocks.append(hanging("Error:", data["error"].splitlines(), width, style="yellow"))
-    in_brief: list[Text] = []
-    for finding in data["findings"]:
+    designs = [] if verbose else [each for each in data["findings"] if _is_harmless(each)]
+    for finding in (each for each in data["findings"] if each not in designs):
         style = COLOURS["unchecked" if finding["blocks"] else finding["severity"]]
-        shown = hanging(finding["id"], _finding(finding, verbose), width, column, style)
-        (in_brief if _is_harmless(finding) and not verbose else blocks).append(shown)
-    blocks.append(Text("\n").join(in_brief))
-    blocks.append(Text("\n").join(_footer(data, width)))
+        blocks.append(hanging(finding["id"], _finding(finding, verbose), width, column, style))
+    blocks.append(Text("\n").join([*(_aspect(each, width) for each in data["aspects"]), *_in_brief(designs, width)]))
+    blocks.append(Text("\n").join(_footer(data, width, verbose)))
     if verbose:
         blocks.append(Text("\n").join(_clause(outcome, width) for outcome in data["clauses"]))
     return Text("\n\n").join(block for block in blocks if block)
@@ -71,6 +71,24 @@ def summary(found: Sequence[Data], width: int = WIDTH, marking: bool = False) ->
     return Text("\n").join(lines)
 
 
+def _aspect(aspect: Data, width: int) -> Text:
+    status = aspect["status"]
+    if not status:
+        return hanging(aspect["name"], ["; ".join(aspect["details"])], width, ASPECTS, "dim")
+    label = f"{aspect['name']:{ASPECTS - 2}}{status}"
+    line = hanging(label, ["; ".join(aspect["details"])], width, ASPECTS + 11)
+    line.stylize(COLOURS[status], ASPECTS, ASPECTS + len(status))
+    return line
+
+
+def _in_brief(harmless: Sequence[Data], width: int) -> Iterator[Text]:
+    """Designs are in the arithmetic already, and take one line together."""
+    if ids := [each["id"] for each in harmless if each["severity"] == "variant"]:
+        yield hanging("Variants", [", ".join(ids)], width, ASPECTS, COLOURS["variant"])
+    if notes := [f"{each['id']}: {each['summary']}" for each in harmless if each["severity"] == "note"]:
+        yield hanging("Notes", notes, width, ASPECTS, "dim")
+
+
 def _is_harmless(finding: Data) -> bool:
     return bool(finding["severity"] != "fault" and not finding["blocks"])
 
@@ -80,7 +98,6 @@ def _finding(finding: Data, verbose: bool) -> Iterator[str]:
     yield f"{finding['severity'].capitalize()}: {finding['summary']}" if harmless else finding["summary"]
     if finding.get("same_as"):
         yield f"It is the same line as in {finding['same_as']}."
-    if (harmless and not verbose) or finding.get("same_as"):
         return
     yield from (finding["should"], finding["evidence"])
     yield from (f"As a result: {consequence}" for consequence in finding["consequences"])
@@ -92,17 +109,15 @@ def _finding(finding: Data, verbose: bool) -> Iterator[str]:
         yield f"And at {len(found) - SPOTS} more."
 
 
-def _footer(data: Data, width: int) -> Iterator[Text]:
+def _footer(data: Data, width: int, verbose: bool) -> Iterator[Text]:
     if data.get("built_as"):
         yield hanging("Built as:", [data["built_as"]], width, style="dim")
     if data.get("parts"):
         yield hanging("Its parts:", [", ".join(data["parts"])], width, style="dim")
-    if data["reading"]:
+    if data["reading"] and (verbose or not data["aspects"]):
         yield hanging("Read as:", _packed(data["reading"], width - len("  Read as: ")), width, style="dim")
     if failed := [outcome["id"] for outcome in with_status(data, "failed")]:
         yield hanging("Failing:", [some(failed, 3)], width, style="dim")
-    if left := with_status(data, "not run"):
-        yield hanging("Not run:", [f"{len(left)} of the {len(data['clauses'])} clauses"], width, style="dim")
     yield from (hanging("Warning:", [warning], width, style="yellow") for warning in data["warnings"])
 
 

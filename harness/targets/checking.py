@@ -74,7 +74,10 @@ def _surveyed(target: str, run: Run) -> list[Data]:
             with unpacked(target) as (folder, renamed):
                 tried = attempts(folder, together=bool(run.solution))
                 return renamed(chosen(target, {each: _of_groups(target, each.groups, run) for each in tried}))
-        return _of_groups(target, _groups(target), run)
+        parts = _groups(target)
+        if run.hints.get("example") and any(parts):
+            raise TargetError("--example fits one module at its own sizes. Name it, as in model.py:EXPR.")
+        return _of_groups(target, parts, run)
     except TargetError as error:
         return [listed(failure(target, str(error)), target)]
 

@@ -19,7 +19,7 @@ from .errors import TargetError, describe
 from .loading.folders import Group
 from .loading.program import Missing
 from .loading.project import opened
-from .resolve import resolve
+from .resolve import resolve, with_example
 from .target import FORMS
 from .verdicts import report_on
 
@@ -41,7 +41,7 @@ def _named(target: str, hints: Data) -> Iterator[Data]:
     """`file.py:EXPR`, or a model of transformers. It is imported and built as it was written."""
     torch.manual_seed(0)
     try:
-        built = resolve(target, hints)
+        built, hints = resolve(target, hints), with_example(hints)
     except BaseException as error:  # sys.exit() included
         yield failure(target, describe(error))
         return

@@ -24,8 +24,8 @@ from ..core.weights import members, randomise
 from .copies import Attributes, OnCpu, copies_of
 from .exclusive import exclusive, raise_interrupt
 from .functions import announcing
-from .ops import DEFAULT_EPS
-from .standins import standing_in
+from .ops import DEFAULT_EPS, PRETENCE
+from .standins import as_torch_has_them, standing_in
 from .state import containers_of, exchange, exchanging, held, snapshot
 from .wrappers import is_parallel, stand_in, stand_ins, uncompiled, unwrapped
 
@@ -74,6 +74,17 @@ class Borrowed:
     def randomise(self, seed: int) -> None:
         randomise(self.drawn, seed)
 
+    def pretend_own_dtypes(self) -> None:
+        """For code that insists on them. It goes on computing in float64, and is told the dtypes that it came in."""
+
+        def answer(question: str, tensor: Tensor, truth: object) -> object:
+            if truth is not torch.float64:
+                return truth
+            original = self.attributes.originals.get(tensor)
+            return self.dtypes.get(tensor, self.dtype) if original is None else original.dtype
+
+        PRETENCE.set(answer)
+
     def reset(self) -> None:
         """Forget whatever calls have left in the module's attributes, or written into its buffers."""
         raise_interrupt()
@@ -89,7 +100,7 @@ class Borrowed:
         for each in self.frozen:
             new[id(each)].requires_grad_(False)
         kernels = sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH])  # they accept different calls
-        with exchanging(self.module, new), _default_dtype(USERS_DEFAULT.get()), kernels, OnCpu():
+        with exchanging(self.module, new), _default_dtype(USERS_DEFAULT.get()), kernels, as_torch_has_them(), OnCpu():
             yield list(new.values())
 
 
@@ -111,6 +122,7 @@ def borrow(module: nn.Module, format_1: bool = False) -> Iterator[Borrowed]:
         # torch's rms_norm computes half precision in float32, and takes that eps.
         eps = torch.finfo(torch.float64 if borrowed.dtype == torch.float64 else torch.float32).eps
         stack.callback(DEFAULT_EPS.reset, DEFAULT_EPS.set(None if format_1 else eps))
+        stack.callback(PRETENCE.reset, PRETENCE.set(None))
 
         copies = copies_of([*own, *plain])
         for parameter in own:
@@ -126,6 +138,19 @@ def borrow(module: nn.Module, format_1: bool = False) -> Iterator[Borrowed]:
         borrowed.attributes.originals = {copies[id(each)]: each for each in plain}
         borrowed.attributes.keep()
         yield borrowed
+
+
+@contextlib.contextmanager
+def training(borrowed: Borrowed, fresh: bool = True) -> Iterator[None]:
+    if fresh:
+        borrowed.reset()
+    try:
+        for member in members(borrowed.module).values():
+            if isinstance(member, nn.Module):
+                member.train()
+        yield
+    finally:
+        borrowed.reset()
 
 
 def _described(

@@ -48,9 +48,13 @@ REFUSALS = (Exception, SystemExit)  # what the user's code may raise without end
 NARROW = (torch.float32, torch.float16, torch.bfloat16, torch.complex64)
 # What `rms_norm` takes for eps=None in the dtype that the borrowed module came in. None leaves it to torch.
 DEFAULT_EPS: ContextVar[float | None] = ContextVar("default_eps", default=None)
+# What the user's code is told when it asks for one of these: from the question, the tensor and the true answer.
+PRETENDED = {"dtype", "device", "is_cuda", "is_cpu"}
+PRETENCE: ContextVar[Callable[[str, Tensor, Any], Any] | None] = ContextVar("pretence", default=None)
 # Frames that never hold the user's mistake.
 FOLDERS = "core", "tracing", "calling", "laws", "reading", "comparing"
 HARNESS = tuple(f"{Path(__file__).parents[1] / name}{os.sep}" for name in FOLDERS)
+TRACING = f"{Path(__file__).parent}{os.sep}"
 PLUMBING = (f"{Path(torch.__file__).parent}{os.sep}", *HARNESS)
 
 
@@ -150,6 +154,8 @@ class Widen(TorchFunctionMode):
 
 def in_float64(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name = name_of(func)
+    if name in PRETENDED and (pretence := PRETENCE.get()) and args and _user_asks():
+        return pretence(name, args[0], func(*args))
     if name in ("float", "half", "bfloat16"):
         return args[0].double()
     if name == "cuda":
@@ -170,6 +176,14 @@ def in_float64(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         names = "query", "key", "value", "attn_mask", "dropout_p", "is_causal"
         return _attention(func, dict(zip(names, args, strict=False)) | kwargs)
     return func(*args, **kwargs)
+
+
+def _user_asks() -> bool:
+    codes = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
+    asker = next(
+        code for code in codes if code.co_name != "__torch_function__" and not code.co_filename.startswith(TRACING)
+    )
+    return _is_users(asker.co_filename)
 
 
 def _attention(func: Any, given: dict[str, Any]) -> Any:

@@ -3,12 +3,17 @@
 import contextlib
 import inspect
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator
+from types import CodeType
 from typing import Any
 
 import torch
 import torch.utils.checkpoint
 from torch import Tensor
+
+_calls: Counter[str] = Counter()
+_originals: dict[Callable[..., Any], tuple[CodeType, Any]] = {}  # the code of each function that is replaced
 
 
 def grouped_mm(
@@ -24,6 +29,7 @@ def grouped_mm(
 
 
 def checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    _calls.update([checkpoint.__name__])
     own = {"use_reentrant", "preserve_rng_state", "context_fn", "determinism_check", "debug", "early_stop"}
     return function(*args, **{name: value for name, value in kwargs.items() if name not in own})
 
@@ -52,26 +58,44 @@ def flex_attention(
 
 
 @contextlib.contextmanager
-def standing_in() -> Iterator[None]:
-    """Checkpointing and `flex_attention` pass no torch function mode, so they are replaced where they are defined."""
+def standing_in() -> Iterator[Counter[str]]:
+    """Checkpointing and `flex_attention` pass no torch function mode, so they are replaced where they are defined.
+
+    It gives a count of the checkpoints.
+    """
+    _calls.clear()
     with contextlib.ExitStack() as stack:
         stack.enter_context(_replaced(torch.utils.checkpoint.checkpoint, checkpoint))
         if flex := sys.modules.get("torch.nn.attention.flex_attention"):
             stack.enter_context(_replaced(flex.flex_attention, flex_attention))
-        yield
+        yield _calls
 
 
 @contextlib.contextmanager
-def _replaced(function: Callable[..., Any], instead: Callable[..., Any]) -> Iterator[None]:
+def as_torch_has_them() -> Iterator[None]:
+    """A stand-in must not pass what torch refuses or computes otherwise, so some calls are made without."""
+    with contextlib.ExitStack() as stack:
+        for function, code in _originals.items():
+            stack.enter_context(_with_code(function, *code))
+        yield
+
+
+def _replaced(function: Callable[..., Any], instead: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
     """The function's own code is swapped, since users hold it under names of their own."""
 
     def detour(*args: Any, _instead: Callable[..., Any] = instead, **kwargs: Any) -> Any:
         return _instead(*args, **kwargs)
 
     function = inspect.unwrap(function)
+    _originals.setdefault(function, (function.__code__, function.__kwdefaults__))
+    return _with_code(function, detour.__code__, detour.__kwdefaults__)
+
+
+@contextlib.contextmanager
+def _with_code(function: Callable[..., Any], code: CodeType, defaults: Any) -> Iterator[None]:
     before = function.__code__, function.__kwdefaults__
     try:
-        function.__code__, function.__kwdefaults__ = detour.__code__, detour.__kwdefaults__
+        function.__code__, function.__kwdefaults__ = code, defaults
         yield
     finally:
         function.__code__, function.__kwdefaults__ = before

@@ -12,15 +12,16 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..core.case import Case
+from ..core.weights import members
 from .borrow import Borrowed
 from .functions import RUNNING
 from .graph import Applied, Node
-from .ops import here, in_float64, in_place, leaves, mapped, name_of
+from .ops import PRETENDED, here, in_float64, in_place, leaves, mapped, name_of
 from .private import version_of
 from .spelling import SPELT_OUT, is_fused
 from .steady import without_dropout
 
-QUESTIONS = {"shape", "size", "dim", "ndim", "dtype", "device", "len", "version", "is_floating_point", "requires_grad"}
+QUESTIONS = {"shape", "size", "dim", "ndim", "len", "version", "is_floating_point", "requires_grad"}
 Call = Callable[[Case], Tensor]
 
 
@@ -39,6 +40,11 @@ def traced(borrowed: Borrowed, call: Call, case: Case, fresh: bool = True) -> Tr
     if fresh:
         borrowed.reset()
     return recorder.run(call, case)
+
+
+def trace_of(module: nn.Module, call: Call, case: Case) -> Trace:
+    """Of a module as it is now."""
+    return Recorder({id(member): path for path, member in members(module).items()}).run(call, case)
 
 
 class Recorder(TorchFunctionMode):
@@ -66,6 +72,8 @@ class Recorder(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         op, kwargs = name_of(func), kwargs or {}
+        if op in PRETENDED:
+            return in_float64(func, args, kwargs)
         if op in QUESTIONS:
             return func(*args, **kwargs)
         if is_fused(op, args) and not in_place(func):

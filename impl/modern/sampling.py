@@ -17,6 +17,7 @@ def sample(
     top_k: int | None = None,
     top_p: float = 1.0,
     repetition_penalty: float = 1.0,
+    min_p: float = 0.0,
 ) -> Int[Tensor, "batch longer"]:
     """The prompts and their continuations. The model sees the newest `context_size` tokens."""
     check_positive(context_size=context_size, top_k=1 if top_k is None else top_k)
@@ -24,7 +25,7 @@ def sample(
         raise ValueError(f"top_p is {top_p} and the penalty {repetition_penalty}, expected 0 < top_p <= 1 <= penalty")
     for _ in range(max_new_tokens):
         logits = penalise(model(ids[:, -context_size:]).logits[:, -1], ids, repetition_penalty)
-        ids = torch.cat([ids, draw(logits, top_k or logits.size(1), top_p)], dim=1)
+        ids = torch.cat([ids, draw(logits, top_k or logits.size(1), top_p, min_p)], dim=1)
     return ids
 
 
@@ -36,12 +37,18 @@ def penalise(
     return logits.scatter(1, ids, torch.minimum(seen / penalty, seen * penalty))
 
 
-def draw(logits: Float[Tensor, "batch vocab_size"], top_k: int, top_p: float) -> Int[Tensor, "batch 1"]:
-    """From the k likeliest tokens, and among those from the fewest whose probability reaches p."""
+def draw(
+    logits: Float[Tensor, "batch vocab_size"], top_k: int, top_p: float, min_p: float = 0.0
+) -> Int[Tensor, "batch 1"]:
+    """From the k likeliest tokens, and among those from the fewest whose probability reaches p.
+
+    `min_p` drops those whose probability is below that share of the largest.
+    """
     best, order = logits.topk(min(top_k, logits.size(1)))
     shares = best.softmax(dim=-1)
     before = shares.cumsum(dim=-1) - shares
-    return order.gather(1, torch.multinomial(shares * (before < top_p), 1))
+    kept = (before < top_p) & (shares >= min_p * shares[:, :1])
+    return order.gather(1, torch.multinomial(shares * kept, 1))
 
 
 @torch.no_grad()

@@ -2,6 +2,7 @@
 
 import torch
 
+from transformer_spec.core.clause import Need
 from transformer_spec.core.subject import Subject
 from transformer_spec.core.weights import randomise
 from transformer_spec.impl import modern
@@ -27,7 +28,7 @@ def as_subject(model, sizes, **parts):
     def call(case):
         return model(case.x, case.padding.get("x")).logits
 
-    masks = {"padded": ("x",), "sides": ("right", "inner"), "causal": True}
+    masks = {"padded": ("x",), "sides": ("right", "inner"), "causal": True, "offers": frozenset({Need.DOUBT})}
     return Subject(model, "model", call, {"x": SIZES["vocab_size"]}, sizes=sizes, **masks, **parts)
 
 

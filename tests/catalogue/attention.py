@@ -81,7 +81,7 @@ class HeadMajorReadAsBatchMajor(Attention):
         return super().merge(heads.transpose(0, 1).reshape(heads.shape))
 
 
-@fault("attention.heads-are-contiguous-slices")
+@fault("attention.heads-are-contiguous-slices", "contract")
 class MergeInterleaved(Attention):
     """Heads are cut as slices, but their features are interleaved on the way back."""
 

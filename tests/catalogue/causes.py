@@ -3,7 +3,7 @@
 FAULTS_BY_CAUSE = {
     "attention.axis": "batch-first-data-in-the-encoder",
     "attention.equal-lengths": "keys-reshaped-with-query-length",
-    "attention.head-merge": "merge-by-bare-reshape head-major-read-as-batch-major merge-interleaved",
+    "attention.head-merge": "merge-by-bare-reshape head-major-read-as-batch-major",
     "attention.head-split": "split-by-bare-reshape values-split-by-bare-reshape",
     "attention.heads-share-scores": "heads-never-split",
     "attention.heads-share-weights": "one-projection-for-all-heads",

@@ -31,7 +31,11 @@ HOSTS = {
 @functools.cache
 def clauses():
     """By id, the clauses that run the tutorial's code. The quirks run only torch's, and others bring their own."""
-    files = [file for file in clause_files(everything=True) if not re.search("modern|usage|quirks", file.__name__)]
+    files = [
+        file
+        for file in clause_files(everything=True)
+        if not re.search("modern|usage|quirks|declared|doubts|modes", file.__name__)
+    ]
     return {clause.id: clause for file in (*files, test_edges) for clause in clauses_in(file)}
 
 

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+import torch
 from commands.support import ATTENTION, HEAD, invoke
 
 from transformer_spec.targets.confining import landlock
@@ -42,12 +43,13 @@ WRITERS = [
     ("logging.FileHandler(KEPT, 'w').close(); seen = os.path.getsize(KEPT)", 0),
     ("sqlite3.connect('out/a.db').execute('create table a (b)'); seen = os.path.exists('out/a.db')", True),
     (f"torch.save({ONES}, KEPT); seen = os.path.getsize(KEPT) > 100", True),
-    ("torch.jit.script(torch.nn.ReLU()).save(KEPT); seen = os.path.getsize(KEPT) > 100", True),
     (f"safetensors.torch.save_file({ONES}, KEPT); seen = list(safetensors.torch.load_file(KEPT))", ["a"]),
     ("safetensors.numpy.save_file({'a': numpy.ones(1)}, KEPT); seen = os.path.getsize(KEPT) > 50", True),
     ("numpy.ones(2).tofile(KEPT); seen = numpy.fromfile(KEPT).tolist()", [1, 1]),
     ("numpy.memmap(KEPT, 'u1', 'r+')[0] = 75; seen = open(KEPT).read()", "Kept"),
 ]
+if hasattr(torch.jit, "save"):
+    WRITERS += [("torch.jit.script(torch.nn.ReLU()).save(KEPT); seen = os.path.getsize(KEPT) > 100", True)]
 if find_spec("tokenizers"):
     WRITERS += [("from tokenizers import *; Tokenizer(models.BPE()).save(KEPT); seen = open(KEPT).read(1)", "{")]
 UNKNOWN_WRITERS = ["subprocess.run([sys.executable, '-c', f'open({KEPT!r}, \"w\")']); seen = 'ran'"]

@@ -12,6 +12,8 @@ TITLES = {
     "call": "Calls, parameters and gradients",
     "parameters": "Calls, parameters and gradients",
     "gradient": "Calls, parameters and gradients",
+    "declared": "What a module declares",
+    "precision": "Calls, parameters and gradients",
     "model": "Whole models",
     "names": "The tutorial's interface",
     "head": "The tutorial's model",

@@ -11,11 +11,13 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from ...calling.convention import NONE, SEQUENCE_FIRST, Convention, Filler, Source
 from ...core.case import Case
 from ...core.clause import NotRun
 from ...tracing.ops import REFUSALS, describe, leaves
+from ...tracing.state import containers_of, held
 from . import names
 from .cache import IS_FIRST, OFFSET, RANGE, RANGES, Form, Protocol, resets
 from .cache_runs import Fed, expected_of, fed
@@ -96,14 +98,24 @@ def _bases(passes: Passes) -> Iterator[Protocol]:
         base = Protocol(module, convention, flags)
         for holder in (holders := _holders(free)):
             yield from _with_empty_caches(base, free[holder])
-        is_counted = any(names.pattern("start|input_pos|offset|cache")(name) for name in _counters(free))
-        keeps_one = any(
-            names.CACHE(name)
-            for each in module.modules()
-            for name in [*vars(each), *dict(each.named_buffers(recurse=False))]
-        )
-        if not holders and (flags or names.methods(module, names.SET_UP) or resets(module) or is_counted and keeps_one):
+        says_so = flags or names.methods(module, names.SET_UP) or resets(module)
+        if not holders and (says_so or (_counters(free) and _keeps_its_inputs(passes))):
             yield base
+
+
+def _keeps_its_inputs(passes: Passes) -> bool:
+    """Whether a call leaves values of its input in a tensor that the module holds, under whatever name."""
+    module, kept = passes.borrowed.module, []
+    for seed in 0, 1:
+        if passes.runs(passes.case(passes.whole.sizes.length, seed)):
+            tensors = (each for each in held(containers_of(module), Tensor) if not isinstance(each, nn.Parameter))
+            kept.append([each.clone() for each in tensors if not _are_shares(each)])
+    return len(kept) == 2 and any(not one.equal(other) for one, other in zip(*kept, strict=False))
+
+
+def _are_shares(tensor: Tensor) -> bool:
+    """Attention weights are often kept for a picture."""
+    return tensor.is_floating_point() and tensor.ndim > 2 and torch.allclose(tensor.sum(-1), tensor.new_ones(()))
 
 
 def _functions(passes: Passes) -> Iterator[Convention]:

@@ -1,6 +1,7 @@
 """Find a module's cache, generation loop and loss, and hold each to its own full pass."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
@@ -10,13 +11,14 @@ from torch import Tensor
 
 from ...calling.convention import Convention, Filler
 from ...calling.hints import Hints
+from ...core.causes import Cause, Finding
 from ...core.clause import NotRun
 from ...core.evidence import Evidence
 from ...core.needs import Need
 from ...core.usage import Rule, Trial, Usage
 from ...tracing.borrow import Borrowed
-from ...tracing.ops import REFUSALS, describe
-from . import cache_trials, loop_trials, names, sampling
+from ...tracing.ops import REFUSALS, defined_at, describe
+from . import cache_trials, loop_trials, loss_laws, names, sampling
 from .beams import beams
 from .cache_search import at_a_batch_that_works, find_cache, has_cache
 from .generation import COUNT, Generation, tokens
@@ -34,6 +36,16 @@ from .prepare import prepared as prepared
 from .script import CutOff, Scripted
 
 Result = TypeVar("Result")
+
+
+def _unread(part: str, name: str) -> Cause:
+    does = f"Its {name} was tried and not understood: {{no call that was tried gave a known result}}."
+    fix = f"Test it yourself, and pass `allow=['unchecked.{part}']` to gate on the rest."
+    return Cause(f"unchecked.{part}", does, f"A pass should cover the {name}.", fix, "note", blocks=True)
+
+
+CACHE, LOOP, LOSS = _unread("cache", "cache"), _unread("generation", "generation loop"), _unread("loss", "loss")
+UNREAD = {Rule.TOKEN_BY_TOKEN: CACHE, Rule.GREEDY: LOOP, Rule.LOSS: LOSS}
 
 
 @dataclass
@@ -80,12 +92,29 @@ def examine_usage(borrowed: Borrowed, convention: Convention, hints: Hints) -> t
     trials = [trial for _, trial in log.trials]
     worst = dict(sorted(log.trials, key=lambda entry: bool(entry[1].fault)))  # several loops share a rule
     evidence = Evidence(
-        findings=tuple(trial.fault for trial in trials if trial.fault),
+        findings=(*(trial.fault for trial in trials if trial.fault), *_not_understood(passes, log)),
         phrases=tuple(dict.fromkeys(trial.phrase for trial in trials if trial.phrase)),
         not_exercised=(*(f"{rule.value} ({reason})" for rule, reason in log.untried.items()), *log.defaults),
         exercised=tuple(dict.fromkeys(name for trial in trials for name in trial.passed)),
     )
     return Usage(frozenset(log.offers), worst, log.lacking | log.untried, log.samples), evidence
+
+
+def _not_understood(passes: Passes, log: Log) -> Iterator[Finding]:
+    """An encoder may take the arguments of a cache or a loss that serve only its decoding sibling."""
+    tried = {rule for rule, _ in log.trials}
+    open_ = [rule for rule in UNREAD if rule in log.untried and rule not in tried]
+    if open_ and _predicts_next_words(passes):
+        for rule in open_:
+            yield UNREAD[rule].seen(log.untried[rule], "", [defined_at(passes.borrowed.module)])
+
+
+def _predicts_next_words(passes: Passes) -> bool:
+    case = passes.case(passes.whole.sizes.length)
+    with contextlib.suppress(*REFUSALS):
+        is_per_word = passes.full(case).shape[1:] == (case.sizes.length, passes.whole.widths["x"])
+        return "x" in passes.whole.tokens and is_per_word and passes.extends(case, 2)
+    return False
 
 
 def fingerprint(usage: Usage) -> dict[str, Tensor]:
@@ -199,3 +228,6 @@ def _examine_loss(loss: Loss, hints: Hints, log: Log) -> None:
         log.samples["loss"] = partial(loss, case, draws[0])
         if not trial.fault:
             log.run(Rule.IGNORED, ignored_trial, loss, reading, hints)
+            log.run(Rule.MANY_LABELS, loss_laws.many_labels, loss, reading)
+            log.run(Rule.LOSS_MASK, loss_laws.masked, loss, reading)
+            log.run(Rule.LOSS_GRADIENT, loss_laws.gradient, loss, reading)

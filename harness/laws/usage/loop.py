@@ -25,6 +25,7 @@ class Option(Enum):
     TEMPERATURE = r"^temp(erature)?$|^tau$"
     TOP_K = r"^(top_?)?k$"
     TOP_P = r"^(top_?|nucleus_?)?p$"
+    MIN_P = r"^min_p$"
     PENALTY = r"^rep(etition|eat)?_penalty$"
     SAMPLE = r"^(do_)?sampl(e|ing)$"
     GREEDY = r"^(do_|use_)?greedy$|^deterministic$"

@@ -146,6 +146,7 @@ def _neutral(passes: Passes, vocabulary: Vocabulary) -> dict[Option, Any]:
         Option.TEMPERATURE: 1.0,
         Option.TOP_K: vocabulary.size,
         Option.TOP_P: 1.0,
+        Option.MIN_P: 0.0,
         Option.PENALTY: 1.0,
         Option.BEAMS: 1,
         Option.CACHE: True,

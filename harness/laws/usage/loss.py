@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from types import MappingProxyType
 from typing import Any
 
 from torch import Tensor
@@ -13,6 +14,7 @@ from ...tracing.ops import defined_at, leaves
 from . import names
 from .passes import Passes, invoked
 
+NO_MASKS: Mapping[str, Tensor] = MappingProxyType({})
 FLAG = names.pattern(r"^(return|compute|with|calc\w*)_loss$")
 
 
@@ -27,11 +29,13 @@ class Loss:
     def arguments(self) -> tuple[str, ...]:
         return (*filter(None, [self.argument]), *self.flags)
 
-    def __call__(self, case: Case, labels: Tensor) -> Tensor:
+    def __call__(
+        self, case: Case, labels: Tensor, masks: Mapping[str, Tensor] = NO_MASKS, gradients: bool = False
+    ) -> Tensor:
         """The loss, whether it is returned or left in an attribute."""
         self.passes.borrowed.reset()
         before = dict(vars(self.passes.borrowed.module))
-        _, result = self.called(case, labels)
+        _, result = self.called(case, labels, masks, gradients)
         kept = {
             name: value for name, value in vars(self.passes.borrowed.module).items() if value is not before.get(name)
         }
@@ -40,12 +44,14 @@ class Loss:
             raise TypeError("it returns no single number")
         return found[0].reshape(())
 
-    def called(self, case: Case, labels: Tensor) -> tuple[Tensor, Any]:
+    def called(
+        self, case: Case, labels: Tensor, masks: Mapping[str, Tensor] = NO_MASKS, gradients: bool = False
+    ) -> tuple[Tensor, Any]:
         values: dict[str, Any] = dict.fromkeys(self.flags, True)
-        if self.argument:
-            layouts = {SEQUENCE_FIRST: labels.T, UNBATCHED: labels[0]}
-            values[self.argument] = layouts.get(self.convention.layout, labels).contiguous().clone()
-        return invoked(self.convention, case, values)
+        for name, tensor in {**masks, **({self.argument: labels} if self.argument else {})}.items():
+            layouts = {SEQUENCE_FIRST: tensor.T, UNBATCHED: tensor[0]}
+            values[name] = layouts.get(self.convention.layout, tensor).contiguous().clone()
+        return invoked(self.convention, case, values, gradients)
 
     def without_target(self) -> "Loss | None":
         """An encoder-decoder may make the decoder's input from the labels."""

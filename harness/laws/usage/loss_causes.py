@@ -39,3 +39,25 @@ IGNORED = _cause(
     "Ignored labels {are not left out of the sum}.",
     "Shift the mask with the labels, and apply it to every term. `cross_entropy(ignore_index=...)` does both.",
 )
+CHUNKS = _cause(
+    "mean-of-chunks",
+    "The loss is right on a few labels and not on many, as when chunks of unequal sizes are averaged.",
+    "Sum over the chunks, and divide once by the count of labels.",
+)
+MASK_IGNORED = _cause(
+    "mask-ignored",
+    "Labels still count where {the loss's mask} is 0.",
+    "Multiply each term by the mask, and divide by the mask's sum.",
+)
+DETACHED = Cause(
+    "loss.gradient-detached",
+    "The loss has the right value and the wrong gradient, so some weights do not learn from it.",
+    "Its gradient should be that of the cross-entropy of its logits.",
+    "Remove the `.detach()`, `.data` or `no_grad` on the way to the loss.",
+)
+CONSTANT = Cause(
+    "loss.auxiliary-term-constant",
+    "An auxiliary term of the loss is constant, so it trains nothing.",
+    "Each term, such as one that balances experts, should have a gradient.",
+    "Compute it from the router's probabilities over all experts, and do not detach it.",
+)

@@ -103,7 +103,9 @@ def by_position(output: Tensor, case: Case) -> Tensor:
     return output if len(output) == len(case.x) else output.transpose(0, 1)
 
 
-def invoked(convention: Convention, case: Case, values: Mapping[str, Any]) -> tuple[Tensor, Any]:
+def invoked(
+    convention: Convention, case: Case, values: Mapping[str, Any], gradients: bool = False
+) -> tuple[Tensor, Any]:
     """The main output and the whole result of a call with further arguments. The output is empty if it has none."""
     results = []
 
@@ -113,6 +115,6 @@ def invoked(convention: Convention, case: Case, values: Mapping[str, Any]) -> tu
         return result if has_output else torch.zeros(len(case.x), 0, 0)
 
     further = {name: Filler.of(value) for name, value in values.items()}
-    with Widen(), torch.no_grad():
+    with Widen(), torch.set_grad_enabled(gradients):
         output = replace(convention.given(further), function=keeping)(case)
     return by_position(output, case), results[-1]

@@ -50,6 +50,12 @@ TOP_P = Cause(
     "It should keep the fewest likeliest tokens of each row whose probability reaches p.",
     "Sort downwards, and drop a token only if those before it already reach p: `cumsum - probability >= p`.",
 )
+MIN_P = Cause(
+    "sampling.min-p",
+    "Min-p {does not keep exactly the tokens that are likely enough}.",
+    "It should keep the tokens whose probability is at least p times the largest.",
+    "Drop those with `probability < p * probability.max(-1, keepdim=True)`.",
+)
 UNSORTED = Cause(
     "sampling.index-not-mapped",
     "The token that is appended is not the one that was drawn.",
@@ -59,7 +65,7 @@ UNSORTED = Cause(
 )
 REPETITION = Cause(
     "sampling.repetition-penalty",
-    "The repetition penalty makes a repeated token likelier, where its logit is negative.",
+    "The repetition penalty {makes a repeated token likelier, where its logit is negative}.",
     "It should lower the logit of every token that has occurred.",
     "Divide positive logits by the penalty, and multiply negative ones.",
 )
@@ -180,8 +186,17 @@ def top_p_trial(plain: Drawn) -> Trial:
     return replace(trial, passed=(name,))
 
 
+def min_p_trial(plain: Drawn) -> Trial:
+    name, logits = plain.generation.needs(Option.MIN_P), plain.logits
+    p = round(float(plain.shares[0, 2:4].mean() / plain.shares[0, 0]), 4)  # in the first row, three are kept
+    shares = logits.softmax(-1)
+    rivals = {"has no effect": logits, "is not scaled by the largest share": top_k(logits, (shares >= p).sum(-1, True))}
+    kept = logits.masked_fill(shares < p * shares.amax(-1, True), -torch.inf)
+    return replace(plain.again({Option.MIN_P: p}).judged(kept, MIN_P, f"with {name}={p}", rivals), passed=(name,))
+
+
 def penalty(plain: Drawn) -> Trial:
-    """Only the known slip is blamed, as a penalty may also subtract, or leave the prompt out."""
+    """Only the known slips are blamed, as a penalty may also subtract, or leave the prompt out."""
     generation, rows = plain.generation, len(plain.logits)
     name, case = generation.needs(Option.PENALTY), generation.case()
     with Scripted(generation.head, generation.script):
@@ -189,10 +204,20 @@ def penalty(plain: Drawn) -> Trial:
     seen = torch.zeros_like(logits, dtype=torch.bool).scatter(1, case.x[:rows], True)
     divided = torch.where(seen, logits / PENALTY, logits)
     defined = torch.where(seen & (logits < 0), logits * PENALTY, divided)
-    draw = plain.again({Option.PENALTY: PENALTY})
-    if not (draw.follows(defined) or draw.follows(divided)):
+    draw, rivals = plain.again({Option.PENALTY: PENALTY}), {}
+    if draw.follows(logits) and _later_draws(generation, PENALTY) == _later_draws(generation, 1.0):
+        rivals = {"has no effect": logits}
+    elif not (draw.follows(defined) or draw.follows(divided)):
         raise NotRun("it follows a formula of its own")
-    return replace(draw.judged(defined, REPETITION, f"with {name}={PENALTY}", {}), passed=(name,))
+    return replace(draw.judged(defined, REPETITION, f"with {name}={PENALTY}", rivals), passed=(name,))
+
+
+def _later_draws(generation: Generation, penalty: float) -> list[list[list[float]]]:
+    """Once it has generated tokens of its own to penalise."""
+    generation.passes.borrowed.reset()
+    with Scripted(generation.head, generation.script) as scripted:
+        generation.loop(generation.case(), 4, {Option.PENALTY: penalty})
+    return [each.tolist() for each in scripted.draws]
 
 
 def top_k(logits: Tensor, k: int | Tensor) -> Tensor:
@@ -214,4 +239,10 @@ def _shown(shares: Tensor) -> list[float]:
     return [round(share, 3) for share in shares[:8].tolist() if share > 5e-4]
 
 
-TRIALS = {Rule.TEMPERATURE: temperature, Rule.TOP_K: top_k_trial, Rule.TOP_P: top_p_trial, Rule.PENALTY: penalty}
+TRIALS = {
+    Rule.TEMPERATURE: temperature,
+    Rule.TOP_K: top_k_trial,
+    Rule.TOP_P: top_p_trial,
+    Rule.MIN_P: min_p_trial,
+    Rule.PENALTY: penalty,
+}

@@ -17,7 +17,7 @@ from ...core.measured import Measured
 from ...core.subject import Subject
 from ...tracing.borrow import Borrowed
 from ...tracing.graph import between, piece
-from ...tracing.ops import REFUSALS
+from ...tracing.ops import REFUSALS, leaves
 from ...tracing.origins import Origins, origins_of
 from ...tracing.trace import traced
 from ..measures import dense
@@ -89,7 +89,8 @@ def _turned(borrowed: Borrowed, attempt: Attempt, case: Case) -> Tensor:
     x = case.x.view(BATCH, HEADS, LENGTH, -1)
     arguments = {name: to(x).contiguous() * 1 if each is VECTORS else each for name, each in attempt.arguments.items()}
     results = results_of(borrowed.module, arguments)
-    if turns := _table(borrowed, results):
+    is_handed_one = any(each.is_floating_point() or each.is_complex() for each in leaves(attempt.arguments))
+    if not is_handed_one and (turns := _table(borrowed, results)):  # or our own table would be praised or blamed
         return torch.stack([turns(x)] * 2)
     return torch.stack([back(each) for each in (results[0], results[-1] if len(results) == 2 else results[0])])
 

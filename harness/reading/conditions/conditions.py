@@ -2,21 +2,20 @@
 
 import contextlib
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ...core.case import Case, Sizes, blocked
+from ...core.case import Case, Condition, Sizes, blocked
 from ...core.causes import Cause, Finding
 from ...core.compare import difference
 from ...core.subject import Subject
-from ...tracing.borrow import Borrowed
+from ...tracing.borrow import Borrowed, training
 from ...tracing.ops import REFUSALS
 from ...tracing.steady import Steady
-from ..dropout import training
 
 CONDITIONAL = Cause(
     "call.depends-on-conditions",
@@ -27,22 +26,19 @@ CONDITIONAL = Cause(
 Formula = Callable[[Case], Tensor]
 
 
-@dataclass(frozen=True)
-class Condition:
-    name: str  # it begins a sentence
-    sizes: Sizes
-    in_training: bool = False
-    gradients: bool = False
-    sides: tuple[str, ...] = ()  # where the padding stands, if that is what is special
+@contextlib.contextmanager
+def applied(condition: Condition, borrowed: Borrowed) -> Iterator[None]:
+    borrowed.reset()
+    with (
+        training(borrowed) if condition.in_training else contextlib.nullcontext(),
+        torch.set_grad_enabled(condition.gradients),
+    ):
+        yield
 
-    @contextlib.contextmanager
-    def applied(self, borrowed: Borrowed) -> Iterator[None]:
-        borrowed.reset()
-        with (
-            training(borrowed) if self.in_training else contextlib.nullcontext(),
-            torch.set_grad_enabled(self.gradients),
-        ):
-            yield
+
+def seen_under(condition: Condition, findings: Iterable[Finding]) -> list[Finding]:
+    """The clauses are then run under that condition too."""
+    return [replace(finding, condition=condition) for finding in findings]
 
 
 @dataclass(frozen=True)
@@ -90,7 +86,7 @@ def try_under(borrowed: Borrowed, subject: Subject, formula: Formula, condition:
     """Compared at the real positions, and where the formula gives a query any key."""
     before = _random_states()
     try:
-        with condition.applied(borrowed), Steady() as steady:
+        with applied(condition, borrowed), Steady() as steady:
             actual = subject.call(case).detach()
     except REFUSALS as error:
         return Outcome(condition, case, torch.inf, error)

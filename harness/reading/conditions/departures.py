@@ -22,7 +22,7 @@ from ..parts.part import Deviation, Part
 from ..wiring.ends import is_product
 from ..wiring.reading import Reading, wiring_of
 from ..wiring.wiring import Wiring
-from .conditions import CONDITIONAL, Outcome, departs
+from .conditions import CONDITIONAL, Outcome, applied, departs
 
 BY_LENGTH = {"window", "positions"}  # what a long input may add to, or rescale
 
@@ -33,7 +33,7 @@ def read_again(borrowed: Borrowed, reading: Reading, outcome: Outcome) -> Wiring
     if outcome.raised or sizes.length in (1, sizes.batch) or not reading.wiring:
         return None
     try:
-        with outcome.condition.applied(borrowed):
+        with applied(outcome.condition, borrowed):
             wiring = wiring_of(borrowed, reading.body(), outcome.case, fresh=False)
     except MISREAD:
         return None
@@ -57,7 +57,7 @@ def explain(borrowed: Borrowed, reading: Reading, outcome: Outcome, again: Wirin
         finding = departs(outcome, again.roles[changed] if changed else "")
     else:
         finding = departs(outcome)
-    with outcome.condition.applied(borrowed):
+    with applied(outcome.condition, borrowed):
         leaks = all(map(is_causal, reading.attentions)) and sees_the_future(
             borrowed, reading.body(), outcome.case.unmasked(), False
         )
@@ -105,7 +105,7 @@ def _changed_masks(before: Wiring, again: Wiring, outcome: Outcome) -> Iterator[
             )
         elif is_causal(new) and not is_causal(old) and outcome.condition.in_training:
             deviation = Deviation(NOT_CAUSAL, "The causal mask is applied in training mode only")
-        elif new.form and old.found.facts.get("window") != new.found.facts.get("window"):
+        elif new.form and _window(old, outcome) != _window(new, outcome):
             path = "only where a mask is passed" if "window" in new.found.facts else "only where no mask is passed"
             deviation = Deviation(
                 WINDOW_LOST, path if outcome.case.padding else f"otherwise {name.lower()}", evidence=observed
@@ -115,6 +115,13 @@ def _changed_masks(before: Wiring, again: Wiring, outcome: Outcome) -> Iterator[
         else:
             continue
         yield new.finding(deviation, again.roles[new])
+
+
+def _window(part: Part, outcome: Outcome) -> int | None:
+    """As far as an input of this length can show one."""
+    reach = part.form.built_in if isinstance(part.form, Attention) else None
+    size = reach and (reach.window or reach.chunk)
+    return size if size and size < outcome.case.sizes.length else None
 
 
 def _lets_through(part: Part, outcome: Outcome) -> bool:
@@ -154,7 +161,7 @@ def _new_line(borrowed: Borrowed, reading: Reading, outcome: Outcome) -> list[Pl
         usual = traced(
             borrowed, reading.body(), reading.trace.case.with_masks(_no_padding(reading.trace.case, outcome))
         )
-        with outcome.condition.applied(borrowed):
+        with applied(outcome.condition, borrowed):
             now = traced(borrowed, reading.body(), outcome.case, fresh=False)
     except REFUSALS:
         return []

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from ...core.case import Case
+from ...core.case import Case, Condition
 from ...core.compare import tolerance_for
 from ...core.evidence import Evidence
 from ...core.subject import Subject
@@ -13,7 +13,7 @@ from ..masks.read import Masks
 from ..subject import knows_places, layers_subject
 from ..wiring.formula import design_of, slots_of
 from ..wiring.reading import Reading
-from .conditions import Condition, Formula, Outcome, cases_for, try_under
+from .conditions import Formula, Outcome, cases_for, seen_under, try_under
 from .departures import explain, read_again
 
 SIDES = {"left": "With padding on the left", "inner": "With padding in the middle"}
@@ -50,7 +50,7 @@ def stress_layers(borrowed: Borrowed, reading: Reading, masks: Masks, conditions
         if outcome.is_random:
             not_exercised = (AT_RANDOM,)
         elif findings := explain(borrowed, reading, outcome, read_again(borrowed, reading, outcome)):
-            return Evidence(tuple(findings))
+            return Evidence(tuple(seen_under(outcome.condition, findings)))
     return Evidence(not_exercised=not_exercised)
 
 

@@ -6,7 +6,7 @@ import torch
 
 from ...calling.calls import runs_at
 from ...calling.convention import UNBATCHED
-from ...core.case import Case, Sizes
+from ...core.case import Case, Condition, Sizes
 from ...core.causes import Finding
 from ...core.compare import tolerance_for
 from ...tracing.borrow import Borrowed
@@ -14,7 +14,7 @@ from ..masks.read import Masks
 from ..sizes import lengths_to_try
 from ..subject import layers_subject
 from ..wiring.reading import Reading
-from .conditions import Condition, Outcome, try_under
+from .conditions import Outcome, seen_under, try_under
 from .departures import explain, read_again, with_what_length_shows
 from .layers import formula_of
 
@@ -37,7 +37,7 @@ def on_long_input(
             case = _with_last_padded(outcome.case, subject.padded)
             outcome = try_under(borrowed, subject, formula_of(reading) or formula, long, case)
             reading, findings = _explained(borrowed, reading, outcome, learn=False)
-        return reading, long, findings
+        return reading, long, seen_under(long, findings)
     return reading, Condition("", reading.convention.sizes), []
 
 

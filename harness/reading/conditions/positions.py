@@ -7,14 +7,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ...core.case import Case
+from ...core.case import Case, Condition
 from ...core.causes import Finding
 from ...core.subject import Subject
 from ...tracing.borrow import Borrowed
 from ..leaks import steadily
 from ..subject import widened
 from ..wiring.encodings import Encoding
-from .conditions import Condition, departs, try_under
+from .conditions import departs, try_under
 
 TOLERANCE = 1e-3  # a float32 table is off by 1e-4 at 500 positions
 
@@ -29,7 +29,8 @@ def stress_positions(borrowed: Borrowed, encoding: Encoding, conditions: list[Co
         quiet = subject.case(2, condition.sizes).map_inputs(lambda x: x / max(abs(positions.scale), 1) / 4)
         outcome = try_under(borrowed, subject, partial(_expected, borrowed, encoding), condition, quiet)
         if outcome.error > TOLERANCE + 4 * positions.rounding and not (outcome.raised or outcome.is_random):
-            yield replace(departs(outcome, "the positions"), places=[positions.place], stages=["positions"])
+            finding = departs(outcome, "the positions")
+            yield replace(finding, places=[positions.place], stages=["positions"], condition=condition)
             return
 
 

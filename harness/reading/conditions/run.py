@@ -4,13 +4,14 @@ from dataclasses import dataclass, replace
 
 from ...calling.calls import runs_at
 from ...calling.convention import UNBATCHED
+from ...core.case import Condition
 from ...core.causes import Finding
 from ...tracing.borrow import Borrowed
 from ..masks.read import Masks
 from ..sizes import ONE_POSITION
 from ..subject import layers_subject
 from ..wiring.reading import Reading
-from .conditions import Condition, modes, odd_sizes
+from .conditions import modes, odd_sizes
 from .layers import stress_layers
 from .long_input import on_long_input
 from .positions import stress_positions

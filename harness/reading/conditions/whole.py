@@ -2,13 +2,14 @@
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from ...calling.convention import Convention
-from ...core.case import Case
+from ...core.case import Case, Condition
 from ...core.causes import Finding
 from ...core.compare import EXACT
 from ...core.subject import Subject
@@ -18,7 +19,7 @@ from ..crashes import own_mistake
 from ..leaks import READS_AHEAD, first_leak, sees_the_future, steadily
 from ..subject import widened
 from ..wiring.reading import Reading
-from .conditions import Condition, departs, try_under
+from .conditions import applied, departs, seen_under, try_under
 from .layers import formula_of
 
 
@@ -38,17 +39,19 @@ def stress_whole(borrowed: Borrowed, reading: Reading, conditions: list[Conditio
     for condition in conditions:
         case = convention.case(2, condition.sizes)
         with contextlib.suppress(*REFUSALS):
-            yield from _same_as_ordinarily(borrowed, convention, condition, case)
-            with condition.applied(borrowed):
+            yield from seen_under(condition, _same_as_ordinarily(borrowed, convention, condition, case))
+            with applied(condition, borrowed):
                 leaks = (
                     causal and _answers_everywhere(reading) and sees_the_future(borrowed, convention, case, fresh=False)
                 )
             if leaks:
                 always = sees_the_future(borrowed, convention, convention.case())
                 evidence = "Observed: other words at the end change the output before them."
-                yield READS_AHEAD.seen(
-                    "" if always else f"{condition.name}, an output", evidence, first_leak(borrowed, convention, case)
+                detail, places = (
+                    "" if always else f"{condition.name}, an output",
+                    first_leak(borrowed, convention, case),
                 )
+                yield replace(READS_AHEAD.seen(detail, evidence, places), condition=condition)
                 return
 
 
@@ -62,7 +65,7 @@ def _same_as_ordinarily(
 ) -> Iterator[Finding]:
     """In training a head may return something else on purpose, so there it only has to run."""
     if condition.in_training:
-        with condition.applied(borrowed):
+        with applied(condition, borrowed):
             yield from own_mistake(borrowed, convention, case, fresh=False)
     elif not condition.gradients and condition.sizes == convention.sizes or len(case.x) == case.sizes.length:
         subject = Subject(borrowed.module, "model", widened(convention), {})

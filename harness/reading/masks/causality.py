@@ -9,9 +9,8 @@ import torch
 from ...calling.hints import submodules
 from ...core.causes import Cause, Finding
 from ...core.formula import Attention
-from ...tracing.borrow import Borrowed
+from ...tracing.borrow import Borrowed, training
 from ...tracing.ops import REFUSALS, leaves
-from ..dropout import training
 from ..leaks import sees_the_future
 from ..parts.attention.read import site_of
 from ..parts.part import Deviation, Part
@@ -47,8 +46,8 @@ OF_MASKED_WORDS = re.compile(r"mlm|mask(ed)?_?(lm|lang|word|token)|seg(ment)?_?e
 
 def causality(borrowed: Borrowed, reading: Reading, masks: Masks) -> Iterator[Finding]:
     def at(cause: Cause, parts: list[Part], detail: str) -> Iterator[Finding]:
-        assert reading.wiring
-        return (part.finding(Deviation(cause, detail, evidence=OBSERVED), reading.wiring.roles[part]) for part in parts)
+        roles = reading.wiring.roles if reading.wiring else {}
+        return (part.finding(Deviation(cause, detail, evidence=OBSERVED), roles[part]) for part in parts)
 
     read = [part for part in reading.attentions if part.form and part.inside]
     for site, word in (("cross", "the cross-attention"), ("source", "the encoder")) if len(read) > 1 else ():
@@ -88,6 +87,13 @@ def predicts_everywhere(reading: Reading) -> bool:
     in_all, in_layers = (sum(map(is_weighted, trace.nodes)) for trace in (whole, reading.trace))
     has_head = in_all > (in_layers if reading.ends else 0)
     return "memory" in convention.widths or (has_head and whole.output.value.shape[-1] == convention.widths["x"])
+
+
+def is_due_to_be_causal(borrowed: Borrowed, reading: Reading, masks: Masks) -> bool:
+    """Whether it predicts next words, or some of its self-attentions are causal, and no caller passes the mask."""
+    predicts = predicts_everywhere(reading) and not _is_for_masked_words(borrowed, reading, masks)
+    in_part = any(is_causal(part) for part in reading.attentions if site_of(part) == "self")
+    return "self" not in masks.paired and (predicts or in_part)
 
 
 def _is_for_masked_words(borrowed: Borrowed, reading: Reading, masks: Masks) -> bool:

@@ -1,11 +1,13 @@
 """Find what each remaining argument means as a mask, which id is padding, and whether every attention is told."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from ...calling.blind import Blind, free_arguments
 from ...calling.channel import BLOCKED, FULL, Channel
 from ...calling.convention import NONE, Convention
+from ...calling.names import is_no_mask
 from ...core.case import SIDES, SITES
 from ...core.causes import Cause, Finding
 from ...core.formula import Attention
@@ -21,6 +23,7 @@ from .encodings import ANY_SIDE, FOR_CROSS, HEARD, IDLE, NOT_UNDERSTOOD, OBEYED,
 from .listener import Answer, Reaction
 
 MASK_NAME = re.compile(r"mask(?!ed)|valid_len", re.I)
+MAY_MASK = re.compile(r"mask|pad|len|valid", re.I)
 NO_TENSOR = re.compile(r"^(?!.*Tensor).*\b(str|bool|int|float|dict|Dict|Cache)\b")
 WORDS = {"self": "self-attention", "cross": "cross-attention", "source": "the encoder"}
 
@@ -35,6 +38,7 @@ class Masks:
     heard: bool  # whether the attentions themselves were listened to, and not only the output
     unread: bool = False  # whether one of the idle arguments may be a mask after all
     findings: tuple[Finding, ...] = ()
+    declared: Mapping[str, Channel] = field(default_factory=dict)  # arguments that are named as masks, and fail as such
 
 
 def read_masks(borrowed: Borrowed, reading: Reading, stated_pad_ids: list[int], heads: int | None) -> Masks:
@@ -51,7 +55,7 @@ def read_masks(borrowed: Borrowed, reading: Reading, stated_pad_ids: list[int], 
     sides = ("right",) if by_lengths else search.sides
     padded, paired = frozenset(search.padded), frozenset(search.paired)
     idle = (*search.idle, *search.left_out)
-    return Masks(search.convention, padded, paired, sides, idle, True, search.unread, findings)
+    return Masks(search.convention, padded, paired, sides, idle, True, search.unread, findings, search.declared)
 
 
 def _from_outputs(borrowed: Borrowed, reading: Reading, heads: int | None) -> Masks:
@@ -77,6 +81,7 @@ class _Search:
     left_out: list[str] = field(default_factory=list)  # second spellings of a mask, refused beside the first
     sides: tuple[str, ...] = SIDES
     unread: bool = False
+    declared: dict[str, Channel] = field(default_factory=dict)
 
     @property
     def sites(self) -> list[str]:
@@ -94,7 +99,7 @@ class _Search:
             for name, parameter in convention.parameters.items()
             if convention.arguments.get(name, NONE if parameter.default is None else None) is NONE
             or name in convention.channels
-            if not NO_TENSOR.search(str(parameter.annotation))
+            if not (NO_TENSOR.search(str(parameter.annotation)) or is_no_mask(name))
         ]
         for name in sorted(free, key=lambda name: not MASK_NAME.search(name)):
             covered = self.padded >= {*self.sites} and "self" in self.ordered
@@ -122,6 +127,11 @@ class _Search:
             telling = prober.telling_sizes(convention.sizes)
             probes += at_the_end or [probe for sizes in telling for probe in prober.probes(convention, name, sizes)]
         chosen = min(probes, key=lambda probe: probe.rank, default=None)
+        if chosen and chosen.rank > OBEYED and not (MAY_MASK.search(name) or convention.is_required(name)):
+            return IDLE  # nothing says that it is a mask, so it cannot be a faulty one
+        tried = [chosen.channel] if chosen else [each.channels[name] for each, _, _ in prober.refused[:1]]
+        if tried and MASK_NAME.search(name) and not (chosen and chosen.rank == OBEYED):
+            self.declared[name] = tried[0]
         if chosen and chosen.rank < IDLE:
             self._adopt(name, prober.with_pairs(convention, name, chosen))
         return chosen.rank if chosen else NOT_UNDERSTOOD

@@ -20,7 +20,7 @@ from ..parts.part import Found, Part, line_of
 from ..parts.read import read_parts
 from . import encodings
 from .encodings import Encoding
-from .ends import Front, exit_of, front_of, is_cut_into_patches, is_product
+from .ends import Front, exit_of, first_mixing, front_of, is_cut_into_patches, is_product
 from .scrambling import scrambled
 from .splice import Ends, Point
 from .wiring import Wiring, read_wiring
@@ -140,7 +140,7 @@ def _read_layers(borrowed: Borrowed, reading: Reading) -> Reading:
     except MISREAD:  # its behaviour can still be probed
         return replace(reading, ends=None).unreadable("its layers could not be run apart from its ends")
     reshapes = scrambled(reading.whole, wiring.parts) if wiring.attentions else ()
-    reading = replace(reading, wiring=wiring, others=tuple(reshapes))
+    reading = replace(reading, wiring=wiring, others=(*reading.others, *reshapes))
     for stream, front in reading.fronts.items() if reading.ends else ():
         reading = _with_front(borrowed, reading, stream, front)
     return reading
@@ -161,6 +161,11 @@ def _with_ends(borrowed: Borrowed, reading: Reading) -> Reading:
         return replace(reading, fronts=fronts)
     widths = reading.widths | {stream: front.width for stream, front in fronts.items()}
     head = read_head(whole, exit, [front.start for front in fronts.values()])
+    stretches = [(front.start, front.entry) for stream, front in fronts.items() if stream in tokens]
+    for start, end in stretches + ([] if head.faults else [(exit, whole.output)]):
+        if mixing := first_mixing(whole, start, end):
+            why = f"positions meet outside its attention layers, in `{mixing.op}`"
+            reading = replace(reading, others=(UNREADABLE.seen(why, "", [mixing.place]),))
     return replace(
         reading, fronts=fronts, widths=widths, ends=Ends(borrowed.paths, entries, Point.of(exit, whole)), head=head
     )

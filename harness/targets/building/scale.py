@@ -35,6 +35,7 @@ class Scale:
     absent: dict[str, Any]  # by meaning
     sizes: Sizes
     layers: list[int]  # those that are kept
+    divides: bool  # whether the written sizes fit together, as the small ones do
 
     def __call__(self, name: str, value: Any, owner: Call) -> Any:
         meant = self.meanings.get(name, "")
@@ -53,6 +54,10 @@ class Scale:
             return next(filter(None, followed), value) if value > HEADS * HEAD_WIDTH or meant else value
         return self.sizes.get((meant, value), value)
 
+    @property
+    def cuts_layers(self) -> bool:
+        return any(meant == "layers" and new < old for (meant, old), new in self.sizes.items())
+
     def replaced(self) -> set[float]:
         """The old widths, in the forms in which code may have written them out."""
         widths = [old for (meant, old), new in self.sizes.items() if meant in ("width", "head width") and old != new]
@@ -65,7 +70,7 @@ def _is_int(value: Any, wanted: int) -> bool:
 
 
 def scale(
-    settings: list[tuple[str, Any]], by_use: Mapping[str, str], widths: Widths, hints: Mapping[str, Any]
+    settings: list[tuple[str, Any]], by_use: Mapping[str, str], widths: Widths, hints: Mapping[str, Any], deep: bool
 ) -> Scale:
     meanings = _meanings(settings, by_use)
     written = defaultdict[str, list[int]](list)
@@ -74,13 +79,18 @@ def scale(
             written[meanings[name]].append(value)
     sizes = _widths(written, set(meanings.values()), widths, hints.get("heads"))
     depth = max(written["layers"], default=0)
-    layers = _layers_kept(depth, settings, written["period"])
-    sizes |= {
-        ("layers", old): len(layers) for old in written["layers"] if old > len(layers) or widths is Widths.STANDARD
-    }
+    layers = [*range(depth)] if deep else _layers_kept(depth, settings, written["period"])
+    shortened = [old for old in written["layers"] if not deep and (old > len(layers) or widths is Widths.STANDARD)]
+    sizes |= {("layers", old): len(layers) for old in shortened}
     sizes |= _vocabularies(written, hints.get("pad_id") or 0) | _others(written, set(meanings.values()))
+    sizes = {key: new for key, new in sizes.items() if not (key[0] == "image" and widths is Widths.AS_WRITTEN)}
     new = {meant: sizes.get((meant, max(olds)), max(olds)) for meant, olds in written.items() if olds}
-    return Scale(meanings, _absent(new, hints), sizes, layers)
+    return Scale(meanings, _absent(new, hints), sizes, layers, _divides(written))
+
+
+def _divides(written: Mapping[str, list[int]]) -> bool:
+    width, heads, key_heads = (max(written[meant], default=0) for meant in ("width", "heads", "key heads"))
+    return not (heads and width % heads and not written["head width"]) and not (key_heads and heads % key_heads)
 
 
 def _meanings(settings: list[tuple[str, Any]], by_use: Mapping[str, str]) -> dict[str, str]:

@@ -3,7 +3,7 @@
 import ast
 import itertools
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...core.causes import Finding
 from ...judging.construction import own_mistake
@@ -13,6 +13,7 @@ from ..loading.guard import Strayed, silenced
 from ..loading.program import explained
 from ..loading.project import Project
 from ..verdicts import report_on
+from .depth import kinds_of_layer
 from .guesses import WIDTH
 from .plans import Made, Plan, make
 
@@ -70,9 +71,9 @@ def judge(project: Project, name: str, built: Iterable[Made | Unbuilt], hints: D
     for made in itertools.islice(built, MOST_CHECKS):
         if isinstance(made, Unbuilt):
             return Trial(unread(name, made.mistakes).to_dict() if made.mistakes else failure(name, made.error))
-        trial = _at_safe_sizes(project, name, made, hints)
+        trial = _at_safe_sizes(project, name, _with_every_kind_of_layer(made), hints)
         guessed = made.plan.filling.guessed
-        if trial.report["verdict"] in ACCEPTED or not (guessed or _misfits(trial.report)):
+        if trial.report["verdict"] in ACCEPTED or not (made.scale.divides and (guessed or _misfits(trial.report))):
             return trial
         doubtful.append(trial)
         agreeing = [each for each in doubtful if not _misfits(each.report) and _causes(each) == _causes(trial)]
@@ -91,16 +92,27 @@ def checked(project: Project, name: str, module: object, hints: Data) -> Data:
     return report
 
 
+def _with_every_kind_of_layer(made: Made) -> Made:
+    """At its own depth, if that has a layer which is like none of the few: one that differs, or never runs."""
+    if not made.scale.cuts_layers or isinstance(deep := _made(replace(made.plan, deep=True)), Unbuilt):
+        return made
+    with silenced(), made.running():
+        few = kinds_of_layer(made.module)
+    with silenced(), deep.running():
+        every = kinds_of_layer(deep.module)
+    return made if few is None or (every is not None and every <= few) else deep
+
+
 def _at_safe_sizes(project: Project, name: str, made: Made, hints: Data) -> Trial:
     """Shrinking must raise no alarm: `scores / 8` is right for heads of 64. So such code is judged as written."""
     small = _trial(project, name, made, hints)
     has_own_scale = any(finding["id"] == OWN_SCALE for finding in small.report["findings"])
-    if (small.report["verdict"] in ACCEPTED and not has_own_scale) or not made.scale.replaced():
-        return small
-    if not (made.keeps_an_old_size() or (_misfits(small.report) and made.has_unknown_sizes())):
+    is_settled = small.report["verdict"] in ACCEPTED and not has_own_scale
+    may_differ = made.keeps_an_old_size() or (_misfits(small.report) and made.has_unknown_sizes())
+    if not made.scale.replaced() or (made.scale.divides and (is_settled or not may_differ)):
         return small
     if isinstance(wide := _made(made.plan.as_written()), Unbuilt):
-        if small.report["verdict"] != "deviates":
+        if small.report["verdict"] != "deviates" and made.scale.divides:
             return small
         said = f"Its code may depend on its widths, and it cannot be built with them.\n{wide.error}"
         return Trial(failure(name, said), made)

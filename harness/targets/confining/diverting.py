@@ -1,13 +1,12 @@
 """Send Python's file functions, and the native writers that are known, through an overlay. There is no way back."""
 
 import builtins
+import contextlib
 import functools
-import importlib
 import io
 import os
 import pkgutil
 from collections.abc import Callable, Iterator
-from importlib.util import find_spec
 from typing import Any
 
 from .overlay import Overlay
@@ -42,20 +41,18 @@ PATHS: dict[str, dict[tuple[int, str], Divert]] = {
 }
 
 
-def installed() -> Iterator[str]:
-    """The functions of those libraries that are there, which are imported on the way."""
+def installed() -> Iterator[tuple[str, Any, str]]:
+    """Each function that this environment has, with its owner and its name there. Libraries are imported on the way."""
     for name in PATHS:
-        module = name.partition(":")[0]
-        if find_spec(module.partition(".")[0]):
-            importlib.import_module(module)
-            yield name
+        module, _, path = name.partition(":")
+        holder, _, attribute = path.rpartition(".")
+        with contextlib.suppress(ImportError, AttributeError):  # an extra is absent, or torch has dropped it
+            getattr(owner := pkgutil.resolve_name(f"{module}:{holder}"), attribute)
+            yield name, owner, attribute
 
 
 def divert(view: Overlay) -> None:
-    for name in installed():
-        module, _, path = name.partition(":")
-        holder, _, attribute = path.rpartition(".")
-        owner = pkgutil.resolve_name(f"{module}:{holder}")
+    for name, owner, attribute in installed():
         setattr(owner, attribute, _diverted(view, getattr(owner, attribute), PATHS[name]))
     builtins.open = io.open = _opening(view, io.open)
     os.open = _opening_by_flags(view, os.open)

@@ -64,10 +64,18 @@ class Program:
         """The script under `if __name__ == "__main__":` gives only the names that nothing else gives."""
         found: dict[bool, dict[str, list[Statement]]] = {True: {}, False: {}}
         for statement in self.statements:
-            for name in statement.binds:
+            for name in statement.binds | self._changed_from_afar(statement):
                 if not (statement.in_main and hasattr(builtins, name)):
                     found[statement.in_main].setdefault(name, []).append(statement)
         return found[True] | found[False]
+
+    def _changed_from_afar(self, statement: Statement) -> frozenset[str]:
+        """The globals that a line such as `enable_flash()` changes through a function of the file."""
+        match statement.node:
+            case ast.Expr(ast.Call(ast.Name(called))):
+                functions = [each for each in self.statements if each.defines and called in each.assigns]
+                return functions[-1].changes_when_called if functions else frozenset()
+        return frozenset()
 
     def value(self, name: str, default: Any = None) -> Any:
         self.provide([name])
@@ -106,6 +114,15 @@ class Program:
             if statement in needed and statement not in self.done:
                 self.done.add(statement)
                 self._run(statement)
+
+    def take_on_defaults(self) -> None:
+        """Run what changes how every later module is built, or where its imports are found."""
+        self.provide(self.binders.keys() & {"sys"})
+        for statement in self.statements:
+            match statement.node:
+                case ast.Expr(ast.Call(ast.Attribute(_, "set_default_dtype"))):
+                    self.provide(statement.reads)
+                    self._run(statement)
 
     def _borrow(self, name: str) -> None:
         """From the scope around this one, or from the last `import *` that has it."""

@@ -12,6 +12,8 @@ from itertools import takewhile
 from pathlib import Path
 from types import ModuleType
 
+import torch
+
 from ..errors import is_users
 from .program import Program
 from .statements import read
@@ -58,12 +60,13 @@ class Project(MetaPathFinder, Loader):
         program = Program(read(Path(module.__file__ or "").resolve()), vars(module), self.uses_of_missing)
         self.programs[module.__name__] = program
         vars(module)["__getattr__"] = program.attribute
-        program.provide(program.binders.keys() & {"sys"})  # what a file adds to sys.path, its imports need
+        program.take_on_defaults()
 
 
 @contextlib.contextmanager
 def opened() -> Iterator[Project]:
     project, path, folder = Project(), list(sys.path), Path.cwd()
+    dtype = torch.get_default_dtype()
     sys.meta_path.insert(0, project)
     try:
         with contextlib.chdir(folder):
@@ -71,6 +74,7 @@ def opened() -> Iterator[Project]:
     finally:
         sys.meta_path.remove(project)
         sys.path[:] = path
+        torch.set_default_dtype(dtype)
         for name in [name for name in sys.modules if name in project.programs or name.startswith(PRIVATE)]:
             del sys.modules[name]
 

@@ -42,6 +42,14 @@ class Statement:
         return self.assigns | {name for node in own_scope(self.node) for name in _changed_by(node)}
 
     @cached_property
+    def changes_when_called(self) -> frozenset[str]:
+        """The globals that the function which it defines assigns, or whose attributes it sets."""
+        declared = {name for node in self.nodes if isinstance(node, ast.Global) for name in node.names}
+        stored = (node for node in self.nodes if isinstance(node, ast.Attribute | ast.Subscript | ast.Expr))
+        changed = {name for node in stored for name in _changed_by(node)} & self.reads
+        return frozenset(declared | changed) if isinstance(self.node, ast.FunctionDef) else frozenset()
+
+    @cached_property
     def reads(self) -> frozenset[str]:
         """Global names, be it now or when a function that it defines is called."""
         try:

@@ -13,7 +13,7 @@ from ..norm.cut import NormCut, find_norms
 from ..part import Found, Unknown, fault
 from . import groups, rotary_causes
 from .cut import AttentionCut
-from .heads import OBSERVED, POOLED, SPLIT, interleaves
+from .heads import OBSERVED, POOLED, SPLIT
 from .layout import Layout, read_layout
 from .merge import MERGE, Merging, measure_merge, merged_features
 from .operands import Rows, coordinates, measure
@@ -115,24 +115,11 @@ def _in_order(
     if isinstance(merged, str) or not isinstance(merging, Merging):
         merged = torch.arange(cut.last.rows.shape[-1])
     else:
-        found += _judge_interleaving(cut, projected, merged, merging.nodes, way)
         merged, gain = merged.gather(1, order).flatten(), gain * float(merging.origins.factor[0, 0, 0, 0])
         projected |= {} if merging.gates is None else {"gate": merging.gates[merged]}
     found += _judge_unused(cut, projected, way)
     key_of, value_of = (tuple(groups.numbered(each).tolist()) for each in (turned.keys, values))
     return Features(layout, len(values), projected, merged, turned.scale, gain, found, False, key_of, value_of)
-
-
-def _judge_interleaving(
-    cut: AttentionCut, projected: dict[str, Tensor], merged: Tensor, merge: list[Node], way: list[Node]
-) -> Found:
-    """One fused projection may be packed in any way. Three that are split unlike each other contradict themselves."""
-    *split, joined = (interleaves(each) for each in (*(projected[name] for name in "qkv"), merged))
-    if joined and not any(split):
-        return fault(MERGE, "by interleaving features, though they were split as slices", merge, OBSERVED)
-    if len(cut.firsts) == 3 and not cut.latents and len({*split, joined}) > 1 and len(projected["k"]) > 1:
-        return fault(SPLIT, "by interleaving features, which the merge does not undo", way, OBSERVED)
-    return Found()
 
 
 def _judge_unused(cut: AttentionCut, projected: dict[str, Tensor], way: list[Node]) -> Found:

@@ -90,12 +90,6 @@ def read_heads(q: Rows, k: Rows) -> Heads | tuple[Cause, str]:
     return Heads(of_row, _by_head(q, of_row, len(heads)), _keys_by_head(k, key_of), key_of)
 
 
-def interleaves(columns: Tensor) -> bool:
-    """Whether the heads [head, feature] take their features in turns, rather than a slice each."""
-    distinct = columns.sort(1).values.unique(dim=0)
-    return bool((distinct[1:, 0] < distinct[:-1, -1]).all()) and len(distinct) > 1
-
-
 def _by_head(rows: Rows, head: Tensor, heads: int) -> Origins:
     shape = int(rows.batch.max()) + 1, heads, int(rows.position.max()) + 1, *rows.columns.index.shape[2:]
     where = rows.batch[rows.real], head[rows.real], rows.position[rows.real]

@@ -167,7 +167,7 @@ def _turns(mixing: Mixing, slots: Tensor) -> tuple[Tensor, float]:
     matrices = _matrices(mixing, slots)
     size = matrices[:, :, :1].norm(dim=-1).mean(-1)[..., None, None]
     a, b, c, d = (matrices / size).flatten(-2).unbind(-1)
-    is_half = any(torch.equal(each.to(dtype).double(), each) for dtype in (torch.bfloat16, torch.half) for each in [a])
+    is_half = any(torch.allclose(a.to(dtype).double(), a, 0, 1e-9) for dtype in (torch.bfloat16, torch.half))
     tolerance = HALF_TOLERANCE if is_half else TOLERANCE
     if float(((a - d).abs() + (b + c).abs()).max()) > tolerance:
         if float(((a - d).abs() + (b - c).abs()).max()) <= tolerance:

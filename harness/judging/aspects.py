@@ -1,0 +1,58 @@
+"""What is known of a module, aspect by aspect, so that one layer that was not read does not hide all the rest."""
+
+from collections.abc import Iterator, Sequence
+
+from ..core.causes import Finding
+from ..reports.report import Aspect, Outcome
+
+BEHAVIOUR, ARITHMETIC = "Behaviour", "Arithmetic"
+# By the topic of a clause's or a cause's id. The rest is arithmetic.
+TOPICS = {
+    **dict.fromkeys(("call", "mask", "model", "parameters", "gradient", "dropout", "declared"), BEHAVIOUR),
+    **dict.fromkeys(("precision", "shape"), BEHAVIOUR),
+    **{"cache": "Cache", "generation": "Generation", "sampling": "Generation", "loss": "Loss"},
+}
+# What a report says of a clause that holds.
+WORDS = {
+    "mask.the-future-is-invisible": "causal",
+    "model.predictions-ignore-later-words": "causal",
+    "declared.causal-hides-the-future": "causal as declared",
+    "call.rows-are-independent": "rows apart",
+    "mask.padding-is-invisible": "padding unseen",
+    "model.extra-padding-changes-nothing": "padding unseen",
+    "declared.documents-stay-apart": "documents apart",
+    "call.eval-is-deterministic": "repeats in eval mode",
+    "gradient.is-the-slope-of-the-output": "gradients",
+    "gradient.checkpointing-changes-nothing": "checkpointing",
+    "cache.token-by-token": "token by token",
+    "cache.uneven-chunks": "in chunks",
+    "cache.keeps-padding-hidden": "with padding",
+    "cache.past-a-window": "on a long input",
+    "generation.greedy-is-argmax": "greedy",
+    "generation.beams-keep-the-best": "beams",
+    "sampling.temperature-divides-logits": "temperature",
+    "sampling.top-k-keeps-k": "top-k",
+    "sampling.top-p-keeps-the-nucleus": "top-p",
+    "sampling.min-p-keeps-the-likely": "min-p",
+    "sampling.penalty-lowers-repeats": "repetition penalty",
+}
+
+
+def aspects(outcomes: Sequence[Outcome], findings: Sequence[Finding], facts: dict[str, list[str]]) -> Iterator[Aspect]:
+    """`facts` are phrases by aspect, beyond what the clauses say."""
+    for name in BEHAVIOUR, ARITHMETIC, "Cache", "Generation", "Loss":
+        own = [each for each in outcomes if _aspect(each.id) == name]
+        faults = [each.id for each in findings if each.severity == "fault" and _aspect(each.id) == name]
+        is_open = any(each.cause.blocks and _aspect(each.id.removeprefix("unchecked.")) == name for each in findings)
+        held = [each.id for each in own if each.status == "passed"]
+        said = [*dict.fromkeys(WORDS[id] for id in WORDS if id in held), *facts.get(name, [])]
+        if faults or any(each.status == "failed" for each in own):
+            yield Aspect(name, "fails", faults or [each.id for each in own if each.status == "failed"][:3])
+        elif is_open:
+            yield Aspect(name, "in part" if said else "unchecked", said)
+        elif held or (said and name == ARITHMETIC):
+            yield Aspect(name, "holds", said)
+
+
+def _aspect(id: str) -> str:
+    return TOPICS.get(id.partition(".")[0], ARITHMETIC)

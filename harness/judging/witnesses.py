@@ -1,0 +1,127 @@
+"""A fault is a failed clause. Where the reading suspects one that no clause has shown, look where it points."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from torch import Tensor
+
+from ..analysis import Analysis
+from ..core.case import Case, Condition
+from ..core.causes import UNCONFIRMED, Finding
+from ..core.clause import Need
+from ..core.subject import Subject
+from ..laws import behaviour
+from ..reading import parameters
+from ..reading.conditions.conditions import applied
+from ..reading.crashes import RAISES
+from ..reading.masks.causality import is_due_to_be_causal
+from ..reading.masks.read import Masks
+from ..reading.parts.attention.mask import INVERTED
+from ..reading.parts.part import Sort
+from ..reading.subject import layers_subject, module_subject
+from ..reading.wiring.formula import slots_of
+from ..reading.wiring.reading import Reading
+from ..tracing.graph import parameters_of
+from ..tracing.steady import Steady
+from .subjects import Subjects
+
+ROUNDING = 1e-4  # what a float32 table may do to a long input
+Trial = tuple[Subject, Sequence[str]]  # with the ids of the clauses to run on it
+OF_THE_FUTURE = "mask.the-future-is-invisible", "model.predictions-ignore-later-words"
+OF_THE_FORMULA = "layer.formula", "positions.formula", "positions.follow-the-word", "window.hides-what-lies-beyond"
+# For causes that a sound module's clauses cannot show, the stricter clause that does.
+STRICTER = {
+    "parameters.unused": "parameters.each-moves-the-output",
+    "groups.key-heads-unused": "parameters.each-moves-the-output",
+    "router.constant-weights": "parameters.each-moves-the-output",
+    "softmax.cancels-parameter": "parameters.each-moves-the-output",
+    "parameters.shared": "parameters.each-has-one-role",
+    "wiring.norm-repeated": "parameters.each-has-one-role",
+    "wiring.memory-unread": "call.reads-every-input",
+    "call.changes-its-input": "call.inputs-are-left-alone",
+    "softmax.overflows": "attention.takes-large-scores",
+    "scores.bias-favours-far-keys": "attention.distance-is-no-gain",
+    "rotary.axis": "rotary.turns-with-the-position",
+}
+UNDER_ANY_CALL = {parameters.UNREGISTERED, parameters.TRANSIENT, behaviour.IN_EVAL, RAISES}
+
+
+def trials(analysis: Analysis, subjects: Subjects, faults: list[Finding]) -> Iterator[Trial]:
+    """The module as its names declare it, under each condition in which a fault was seen, and held to more."""
+    assert analysis.masks
+    whole = subjects.model or module_subject(analysis.borrowed, analysis.masks.convention)
+    doubted = [replace(each, offers=each.offers | {Need.DOUBT}) for each in (subjects.layers, whole) if each]
+    declared = [_as_declared(analysis, analysis.masks, each, each is not doubted[-1]) for each in doubted]
+    if any(each.id.startswith(("mask.", "attention.")) or each.cause is RAISES for each in faults):
+        for subject in declared:
+            yield subject, ("call.runs", "layer.formula", "mask.padding-is-invisible", *OF_THE_FUTURE)
+    for condition in dict.fromkeys(each.condition for each in faults if each.condition):
+        for subject in *declared, *subjects.encodings:
+            ids = "call.runs", "call.rows-are-independent", *OF_THE_FORMULA, *OF_THE_FUTURE
+            yield _under(analysis, condition, subject), ids
+            yield _under(analysis, condition, replace(subject, padded=(), paired=())), ids
+    for fault in (each for each in faults if each.id in STRICTER):
+        yield from ((_suspected(analysis, fault, subject), [STRICTER[fault.id]]) for subject in doubted)
+
+
+def _as_declared(analysis: Analysis, masks: Masks, subject: Subject, is_layers: bool) -> Subject:
+    """An argument that is named as a mask is passed as one, and a model that predicts next words is causal."""
+    subject = replace(subject, causal=subject.causal or is_due_to_be_causal(analysis.borrowed, analysis.reading, masks))
+    if not (is_layers and masks.declared):
+        return subject
+    channels, convention = masks.declared.values(), masks.convention.given(masks.declared)
+    if any(
+        each.cause is INVERTED for each in analysis.findings
+    ):  # another argument may stand in for the one it inverts
+        others = {
+            name: replace(each, padding=False) for name, each in convention.channels.items() if each.site == "cross"
+        }
+        convention = convention.given({**others, **masks.declared})
+    padded = masks.padded | {each.site for each in channels if each.padding}
+    paired = masks.paired | {each.site for each in channels if each.pairs}
+    named = replace(masks, convention=convention, padded=padded, paired=paired)
+    fresh = layers_subject(analysis.borrowed, analysis.reading, named)
+    return replace(subject, call=fresh.call, padded=fresh.padded, paired=fresh.paired)
+
+
+def _under(analysis: Analysis, condition: Condition, subject: Subject) -> Subject:
+    def call(case: Case) -> Tensor:
+        with applied(condition, analysis.borrowed), Steady():
+            return subject.call(case).detach()
+
+    sides, tolerance = condition.sides or subject.sides, max(subject.tolerance, ROUNDING)
+    return replace(subject, call=call, sizes=condition.sizes, sides=sides, tolerance=tolerance)
+
+
+def _suspected(analysis: Analysis, fault: Finding, subject: Subject) -> Subject:
+    """Only the parameters that the fault is about must move the output."""
+    borrowed, wiring = analysis.borrowed, analysis.reading.wiring
+    parts = [part for part in wiring.parts if wiring.roles[part] in fault.stages] if wiring else []
+    weights = [each for part in parts for node in part.cut.nodes for each in node.parents if each.weighty]
+    owners = {place.path for place in fault.places} if fault.cause is parameters.UNUSED else set()
+    suspects = {id(node.parameter) for each in weights for node in parameters_of(each)}
+    suspects |= {id(each) for each in borrowed.parameters if borrowed.paths[id(each)].rpartition(".")[0] in owners}
+    exempt = (*borrowed.frozen, *(each for each in borrowed.parameters if id(each) not in suspects))
+    return replace(subject, exempt=exempt, slots=slots_of(wiring) if wiring else {})
+
+
+def call_is_known(reading: Reading) -> bool:
+    """Whether every input that was made up has been seen to play its part."""
+    convention = reading.convention
+    if reading.is_whole or (convention.tokens and convention.widths.keys() == {*convention.tokens}):
+        return True
+    crosses = any(part.sort is Sort.CROSS and part.form for part in reading.parts)
+    return bool(reading.attentions) and (len(convention.widths) == 1 or crosses)
+
+
+def confirmed(finding: Finding, failed: Sequence[str], is_known: bool) -> Finding:
+    """A fault with the clause that shows it, or else a doubt. A guessed call carries no blame."""
+    if finding.severity != "fault":
+        return finding
+    if not (failed and (is_known or finding.cause in UNDER_ANY_CALL)):
+        return UNCONFIRMED.seen(f"{finding.id}: {finding.summary}", finding.evidence, finding.places)
+    topic = finding.id.partition(".")[0]
+    nearest = min(
+        failed, key=lambda id: (id != STRICTER.get(finding.id), not id.startswith(topic), "formula" not in id)
+    )
+    return replace(finding, clause=finding.clause or nearest)
