@@ -69,7 +69,7 @@ def example_of(borrowed: Borrowed, function: Callable[..., Any], given: tuple[An
 
 
 def _layouts(borrowed: Borrowed, whole: Example) -> Iterator[Example]:
-    """For each axis of the first input that may hold rows: the fewest tensors that must grow with it."""
+    """For each axis of the first input that may hold rows: the most tensors that can grow with it."""
     first, *others = whole.tensors.items()
     for axis, size in enumerate(first[1].shape[:2]):
         fitting = {
@@ -77,7 +77,7 @@ def _layouts(borrowed: Borrowed, whole: Example) -> Iterator[Example]:
             for name, x in others[:MOST_TENSORS]
             if size in x.shape[:2]
         }
-        subsets = (names for count in range(len(fitting) + 1) for names in itertools.combinations(fitting, count))
+        subsets = (names for count in range(len(fitting), -1, -1) for names in itertools.combinations(fitting, count))
         trials = (replace(whole, axes={"x": axis} | {name: fitting[name] for name in names}) for names in subsets)
         yield from itertools.islice(filter(None, (_with_output_axis(borrowed, each) for each in trials)), 1)
 

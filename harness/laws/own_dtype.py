@@ -11,6 +11,7 @@ from ..calling.convention import Convention
 from ..core.case import Case
 from ..tracing.borrow import Borrowed
 from ..tracing.ops import Widen, leaves, mapped
+from ..tracing.standins import as_torch_has_them
 from .origins import Origins
 
 
@@ -30,6 +31,12 @@ def run_as_it_came(
         origins.admit(tensors, is_data=False)
         origins.admit(filter(_is_weight, tensors), is_data=True)
         return replace(convention, function=function)(case)
+
+
+def run_plainly(borrowed: Borrowed, convention: Convention, case: Case) -> Tensor:
+    """With no stand-in and no function mode, which torch's compiled kernels would try to trace."""
+    with torch.no_grad(), borrowed.as_it_came(plainly=True), as_torch_has_them():
+        return convention(case.to(borrowed.dtype))
 
 
 def dtype_name(dtype: torch.dtype) -> str:

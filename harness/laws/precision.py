@@ -2,6 +2,7 @@
 
 import re
 import traceback
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -17,8 +18,9 @@ from ..core.oracle import twin
 from ..core.subject import Subject
 from ..tracing.borrow import HALVES, Borrowed
 from ..tracing.ops import HARNESS, REFUSALS, Widen, describe, place_of
+from ..tracing.standins import standing_in
 from .angles import Angles, rounded_positions
-from .own_dtype import dtype_name, run_as_it_came
+from .own_dtype import dtype_name, run_as_it_came, run_plainly
 
 RAISES = Cause(
     "precision.raises",
@@ -31,6 +33,12 @@ NOT_FINITE = Cause(
     "Its output is not finite in {its own dtype}, though it is in float64.",
     "It should stay within the range of the dtype that its weights are in.",
     "Compute norms and scores in float32, and fill masks with `torch.finfo(dtype).min`.",
+)
+REFUSED = Cause(
+    "precision.flex-refused",
+    "torch's own `flex_attention` refuses its call.",
+    "It should run on the kernel that it names.",
+    "Give the block mask the sizes of the queries and keys, and write `score_mod` without branches on values.",
 )
 # How torch says that a kernel or a device is missing here.
 LACKING = re.compile(
@@ -51,8 +59,9 @@ class Pass:
 def own_precision(borrowed: Borrowed, convention: Convention, layers: Subject | None, longest: int) -> Evidence:
     """`layers` is the attention, layer or stacks, if they were read. `longest` is a length that the module accepts."""
     name = dtype_name(borrowed.dtype)
-    passes = [each for case in _cases(convention) if (each := _run(borrowed, convention, case))]
-    findings: list[Finding] = []
+    with standing_in() as calls:
+        passes = [each for case in _cases(convention) if (each := _run(borrowed, convention, case))]
+    findings = [*_refused_by_flex(borrowed, convention)] if calls["flex_attention"] else []
     not_exercised = [] if passes else [f"a call in {name}"]
     errors = []
     for each in passes:
@@ -73,6 +82,14 @@ def own_precision(borrowed: Borrowed, convention: Convention, layers: Subject | 
     phrases = (_loss(max(errors), borrowed.dtype, layers),) if is_measured else ()
     borrowed.reset()
     return Evidence(tuple(findings), phrases, tuple(dict.fromkeys(not_exercised)), (name,) if errors else ())
+
+
+def _refused_by_flex(borrowed: Borrowed, convention: Convention) -> Iterator[Finding]:
+    try:
+        run_plainly(borrowed, convention, convention.case())
+    except REFUSALS as error:
+        if not (isinstance(error, NotImplementedError) or LACKING(str(error).partition("\n")[0])):
+            yield REFUSED.seen("", f"Observed on an ordinary call: {describe(error)}", [place_of(error)])
 
 
 def _cases(convention: Convention) -> list[Case]:

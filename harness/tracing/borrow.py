@@ -11,6 +11,7 @@ import random
 import warnings
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 
@@ -25,7 +26,7 @@ from .copies import Attributes, OnCpu, copies_of
 from .exclusive import exclusive, raise_interrupt
 from .functions import announcing
 from .ops import DEFAULT_EPS, PRETENCE
-from .standins import as_torch_has_them, standing_in
+from .standins import standing_in
 from .state import containers_of, exchange, exchanging, held, snapshot
 from .wrappers import is_parallel, stand_in, stand_ins, uncompiled, unwrapped
 
@@ -91,8 +92,11 @@ class Borrowed:
         self.attributes.reset()
 
     @contextlib.contextmanager
-    def as_it_came(self) -> Iterator[list[Tensor]]:
-        """For one pass, the present weights in the module's own dtypes, on the CPU. It gives the tensors put in."""
+    def as_it_came(self, plainly: bool = False) -> Iterator[list[Tensor]]:
+        """For one pass, the present weights in the module's own dtypes, on the CPU. It gives the tensors put in.
+
+        `plainly` leaves out every function mode of ours.
+        """
         self.reset()
         dtypes = self.dtypes | {each: original.dtype for each, original in self.attributes.originals.items()}
         new = copies_of(dtypes, dtypes.__getitem__)
@@ -100,7 +104,12 @@ class Borrowed:
         for each in self.frozen:
             new[id(each)].requires_grad_(False)
         kernels = sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH])  # they accept different calls
-        with exchanging(self.module, new), _default_dtype(USERS_DEFAULT.get()), kernels, as_torch_has_them(), OnCpu():
+        with (
+            exchanging(self.module, new),
+            _default_dtype(USERS_DEFAULT.get()),
+            kernels,
+            nullcontext() if plainly else OnCpu(),
+        ):
             yield list(new.values())
 
 

@@ -8,7 +8,7 @@ import linecache
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from pathlib import Path
 from types import FrameType
@@ -168,7 +168,7 @@ def in_float64(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         args = tuple(map(_wider, args))
     if kwargs:
         kwargs = kwargs | {key: _wider(kwargs[key]) for key in ("dtype", "device") if key in kwargs}
-    if any(map(_is_narrow, (*args, *kwargs.values()))):
+    if _holds_narrow(args) or (kwargs and _holds_narrow(kwargs.values())):
         kept = 1 if in_place(func) or func.__name__ in ("__get__", "__set__") else 0
         rest, kwargs = mapped((args[kept:], kwargs), Tensor, lambda x: x.to(_wider(x.dtype)))
         args = (*args[:kept], *mapped(rest, torch.dtype, _wider))
@@ -204,12 +204,15 @@ def _with_own_eps(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> t
     return tuple(own if own and type(each) is float and each == wide else each for each in args), kwargs
 
 
-def _is_narrow(value: Any) -> bool:
-    if isinstance(value, Tensor):
-        return value.dtype in NARROW
-    return (
-        any(map(_is_narrow, value)) if type(value) in (list, tuple) else type(value) is torch.dtype and value in NARROW
-    )
+def _holds_narrow(values: Iterable[Any]) -> bool:
+    """One loop, since it runs for every torch call."""
+    for value in values:
+        if isinstance(value, Tensor):
+            if value.dtype in NARROW:
+                return True
+        elif _holds_narrow(value) if type(value) in (list, tuple) else type(value) is torch.dtype and value in NARROW:
+            return True
+    return False
 
 
 def _wider(argument: Any) -> Any:

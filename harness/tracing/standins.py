@@ -46,6 +46,7 @@ def flex_attention(
     *_: Any,
     **__: Any,
 ) -> Any:
+    _calls.update([flex_attention.__name__])
     key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
     scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
     indices = torch.meshgrid(*map(torch.arange, scores.shape), indexing="ij")
@@ -61,7 +62,7 @@ def flex_attention(
 def standing_in() -> Iterator[Counter[str]]:
     """Checkpointing and `flex_attention` pass no torch function mode, so they are replaced where they are defined.
 
-    It gives a count of the checkpoints.
+    It gives a count of the calls to each.
     """
     _calls.clear()
     with contextlib.ExitStack() as stack:

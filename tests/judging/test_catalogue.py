@@ -38,6 +38,7 @@ def test_a_fault_gets_its_cause_with_evidence(name):
     report = check(INTRINSIC[name].module())
     assert (report.verdict, faults_in(report)) == ("deviates", {CAUSE_OF[name]})
     assert report.findings[0].evidence
+    assert report.findings[0].clause in {outcome.id for outcome in report.clauses if outcome.status == "failed"}
 
 
 @pytest.mark.parametrize("entry", REWRITES, ids=repr)

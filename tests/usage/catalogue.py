@@ -49,6 +49,7 @@ class Entry:
 
 
 SOUND = {
+    "a mask on the loss": Entry(partial(losses.Masked, True), "loss: "),
     "tuples": Entry(Tuples, "cache: past_key_values, use_cache"),
     "fused, with a window": Entry(partial(Tuples, fused=True, window=6), "cache tried up to 40 positions"),
     "learned positions": Entry(partial(Tuples, scheme="learned"), "cache tried up to 40 positions"),
@@ -156,6 +157,9 @@ FAULTS = {
     **{f"{number}: {fault}": Entry(partial(build, fault), id) for number, (build, fault, id) in enumerate(SEEDED)},
     **{name: Entry(partial(losses.Labelled, formula), id) for name, (formula, id) in losses.FAULTS.items()},
     "wrong without its cache": Entry(partial(Tuples, "no past"), "generation.forgets-the-context", loops.either_way),
+    "min-p is absolute": Entry(Tuples, "sampling.min-p", loops.absolute_min_p),
+    "the penalty is lost": Entry(Tuples, "sampling.repetition-penalty", loops.idle_penalty),
+    "the loss's mask is not read": Entry(partial(losses.Masked, False), "loss.mask-ignored"),
     "a wrapper that does not shift": Entry(partial(losses.Wrapper, losses.aligned), "loss.shift"),
     "ids against themselves": Entry(partial(losses.IdsAlone, losses.aligned), "loss.shift"),
     "input and labels both shifted": Entry(partial(losses.ShiftsItsInput, losses.shifted), "loss.shift"),

@@ -120,7 +120,7 @@ def one_dimensional(model, prompt, max_new_tokens, temperature=0.01):
     return prompt, {"tokens": max_new_tokens}
 
 
-def either_way(model, ids, max_new_tokens, use_cache=False, min_p=None):
+def either_way(model, ids, max_new_tokens, use_cache=False, typical_p=None):
     past = None
     for _ in range(max_new_tokens):
         new = ids[:, -1:] if past else ids
@@ -162,3 +162,16 @@ class Beams(Tuples):
             if self.fault != "cache not reordered" or len(past[0][0]) < width:
                 past = [(k[parents], v[parents]) for k, v in past]
         return ids[0]
+
+
+def absolute_min_p(model, input_ids, max_new_tokens, min_p=0.05):
+    for _ in range(max_new_tokens):
+        shares = model(input_ids)[0][:, -1].softmax(-1)
+        input_ids = torch.cat([input_ids, torch.multinomial(shares * (shares >= min_p * min_p), 1)], 1)
+    return input_ids
+
+
+def idle_penalty(model, input_ids, max_new_tokens, repetition_penalty=1.0):
+    for _ in range(max_new_tokens):
+        input_ids = torch.cat([input_ids, torch.multinomial(model(input_ids)[0][:, -1].softmax(-1), 1)], 1)
+    return input_ids

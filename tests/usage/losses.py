@@ -32,6 +32,11 @@ def shifted_when_flat(logits, labels):
     return F.cross_entropy(logits[:, :-1].flatten(0, 1)[:-1], labels[:, 1:].flatten()[1:])
 
 
+def mean_of_chunks(logits, labels):
+    chunks = zip(logits.flatten(0, 1).split(128), labels.flatten().split(128), strict=True)
+    return torch.stack([F.cross_entropy(*chunk) for chunk in chunks]).mean()
+
+
 SOUND = {
     "the labels are shifted inside": shifted,
     "the caller must shift": aligned,
@@ -43,6 +48,9 @@ SOUND = {
     "each row weighs the same": lambda z, y: (terms(z, y).sum(1) / (y[:, 1:] != -100).sum(1)).mean(),
 }
 FAULTS = {
+    "a mean of chunks": (mean_of_chunks, "loss.mean-of-chunks"),
+    "half detached": (lambda z, y: shifted((z + z.detach()) / 2, y), "loss.gradient-detached"),
+    "a constant term": (lambda z, y: shifted(z, y) + z.softmax(-1).mean(), "loss.auxiliary-term-constant"),
     "shifted twice": (lambda z, y: shifted(z[:, :-1], y[:, 1:]), "loss.shift"),
     "shifted, flattened and shifted again": (shifted_when_flat, "loss.shift"),
     "shifted when flat": (lambda z, y: F.cross_entropy(z.flatten(0, 1)[:-1], y.flatten()[1:]), "loss.scrambled"),
@@ -113,3 +121,13 @@ class ShiftsItsInput(Translator):
 
 def focal(logits, labels):
     return (torch.expm1(-terms(logits, labels)).square() * terms(logits, labels)).mean()
+
+
+class Masked(Labelled):
+    def __init__(self, reads_it):
+        super().__init__(aligned)
+        self.reads_it = reads_it
+
+    def forward(self, ids, labels=None, loss_mask=None):
+        counts = loss_mask is not None and self.reads_it
+        return super().forward(ids, labels=labels.masked_fill(loss_mask == 0, -100) if counts else labels)

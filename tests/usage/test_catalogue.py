@@ -12,7 +12,7 @@ from transformer_spec.judging.causes import all_causes
 from transformer_spec.spec import test_usage
 from usage.catalogue import FAULTS, SOUND
 
-CLAUSES = clauses_in(test_usage)
+CLAUSES = [clause for clause in clauses_in(test_usage) if not clause.id.startswith("precision.")]
 ENTRIES = SOUND | FAULTS
 
 

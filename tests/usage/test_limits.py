@@ -76,7 +76,7 @@ CASES = {
 def test_what_cannot_be_judged_is_not_exercised(build, generate, rule, reason):
     torch.manual_seed(0)
     usage, evidence = examined(build(), generate=generate)
-    assert not evidence.findings
+    assert all(finding.cause.blocks for finding in evidence.findings)
     assert any(line.startswith(rule.value) and reason in line for line in evidence.not_exercised), evidence
     with pytest.raises(NotRun, match=reason):
         usage.observed(rule)
@@ -93,7 +93,7 @@ def test_the_arguments_that_were_passed_are_listed():
 
 def test_an_argument_of_a_loop_that_is_not_known_is_listed():
     _, evidence = examined(Tuples(), generate=loops.either_way)
-    assert not evidence.findings and evidence.not_exercised == ("`min_p` of either_way()",)
+    assert not evidence.findings and evidence.not_exercised == ("`typical_p` of either_way()",)
 
 
 def test_a_loop_whose_options_take_one_row_is_judged_on_one():

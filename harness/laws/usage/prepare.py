@@ -159,12 +159,14 @@ def block_masks(module: nn.Module) -> dict[str, Callable[[Any], Any]]:
     return dict.fromkeys(wanted, _causal_blocks)
 
 
-def _causal_blocks(_: object) -> Any:
-    """The stand-in for `flex_attention` reads only its rule, so its size does not matter."""
+def _causal_blocks(given: Any) -> Any:
+    """One block, as long as the input: a case, or a tensor."""
     from torch.nn.attention.flex_attention import BlockMask  # slow, and the module has imported it
 
     one = torch.ones(1, 1, 1, dtype=torch.int32)
-    return BlockMask.from_kv_blocks(one, one[None] - 1, mask_mod=lambda row, head, query, key: query >= key)
+    length = getattr(given, "x", given).shape[1]
+    sizes: dict[str, Any] = {"BLOCK_SIZE": max(length, 128), "seq_lengths": (length, length)}
+    return BlockMask.from_kv_blocks(one, one[None] - 1, mask_mod=lambda row, head, query, key: query >= key, **sizes)
 
 
 def _output(result: Any) -> Tensor:

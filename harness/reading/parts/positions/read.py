@@ -106,7 +106,8 @@ def _with_table(positions: Positions, silent: Trace, due_in: str | None, on_a_gr
     flat = any(len(each) > added[..., 0].numel() and len(each.unique(dim=0)) == 1 for each in stored)
     learned = any(node.parameter is not None for node in history) and not 0.999 < float(table.abs().max()) <= 1
     fit = None if learned else _sinusoid(table, positions.rounding)
-    if on_a_grid and not (fit and not fit.deviations) and len(table.unique(dim=0)) == len(table):
+    is_drawn = bool(due_in) and not fit and _is_noise(table)
+    if (on_a_grid or is_drawn) and not (fit and not fit.deviations) and len(table.unique(dim=0)) == len(table):
         fit, learned = None, True
     if not (by_row or by_place or (flat and fit)):
         evidence = "Observed: on words of zeros, every position comes out the same."
@@ -123,6 +124,12 @@ def _with_table(positions: Positions, silent: Trace, due_in: str | None, on_a_gr
     if fit:
         return positions.having(*(replace(each, evidence=confirmed(fit.error, "the table")) for each in fit.deviations))
     return positions if learned else positions.having(_judge_unknown(table, due_in))
+
+
+def _is_noise(table: Tensor) -> bool:
+    """A table of sines changes little from one position to the next in most columns, however it has gone wrong."""
+    steps = table.diff(dim=0).abs().mean(0)
+    return len(table) > 2 and bool(steps.quantile(0.1) > 0.3 * table.std()) and not 0.9 < float(table.abs().max()) <= 1
 
 
 def _judge_lookups(silent: Trace, added: Tensor) -> Deviation:
