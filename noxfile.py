@@ -139,7 +139,8 @@ def bench(session):
 
 @nox.session
 def ecosystem(session):
-    """Check the modules of Hugging Face transformers."""
+    """Check the modules of Hugging Face transformers, and watch its Trainer, Accelerate and Lightning."""
+    install(session, "trainers", "accelerate", "lightning")
     python(session, "-m", "pytest", "tests/ecosystem", *session.posargs, needs="transformers")
 
 

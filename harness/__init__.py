@@ -10,8 +10,9 @@ if TYPE_CHECKING:
     from .comparing.transfer import transfer
     from .reports.report import Report
     from .testing import as_tests
+    from .watching.watch import watch
 
-__all__ = ["Report", "as_tests", "check", "compare", "record", "transfer", "verify"]
+__all__ = ["Report", "as_tests", "check", "compare", "record", "transfer", "verify", "watch"]
 
 # Imported on first use, so that `transformer-spec --help` does not wait for torch.
 _HOMES = {
@@ -22,6 +23,7 @@ _HOMES = {
     "record": ".comparing.gate",
     "transfer": ".comparing.transfer",
     "verify": ".comparing.gate",
+    "watch": ".watching.watch",
 }
 
 

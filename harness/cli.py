@@ -10,7 +10,7 @@ import typer
 from typer import Argument, Option
 from typer.core import TyperGroup
 
-from .commands import check, gates
+from .commands import check, gates, watch
 from .commands.screen import fail, show, width
 
 
@@ -32,7 +32,7 @@ class Commands(TyperGroup):
 
 app = typer.Typer(cls=Commands, add_completion=False, no_args_is_help=True)
 lookup = typer.Typer()
-for commands in (check.app, gates.app, lookup):
+for commands in (check.app, watch.app, gates.app, lookup):
     app.add_typer(commands)
 
 

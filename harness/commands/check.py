@@ -1,6 +1,5 @@
 """The command `check`. Nothing here imports torch."""
 
-import json
 from pathlib import Path
 from typing import Annotated
 
@@ -9,20 +8,19 @@ from rich.text import Text
 from typer import Argument, Option
 
 from ..reports import terminal
-from ..reports.data import EXIT_CODES, VERSION, Data, without_pictures, worst
+from ..reports.data import EXIT_CODES, Data, worst
 from ..reports.wording import rows
 from ..targets.checking import Run, check_all, held_to
 from ..targets.errors import TargetError
 from ..targets.isolation import cores
 from ..targets.submissions import submissions
-from .options import Allow, Example, Heads, Kind, PadId, Timeout
+from .options import Allow, Example, Format, Heads, Json, Kind, PadId, Page, Timeout
 from .outputs import Outputs
-from .screen import fail, show, width
+from .screen import fail, present, show, width
 
 MARKING = "Marking"
 MOST_JOBS = 8  # by default, as each holds a torch of its own
 Targets = Annotated[list[str], Argument(metavar="TARGET", help="A file, a notebook, a folder, file.py:EXPR or hf:NAME")]
-Page = Annotated[Path | None, Option(metavar="FILE", dir_okay=False, help="Also write a page.")]
 Like = Annotated[str | None, Option(metavar="SOLUTION", help="Hold each target to this one.", rich_help_panel=MARKING)]
 Sheet = Annotated[
     Path | None, Option(metavar="FILE", dir_okay=False, help="Write a row for each target.", rich_help_panel=MARKING)
@@ -41,7 +39,8 @@ app = typer.Typer()
 @app.command()
 def check(
     targets: Targets,
-    as_json: Annotated[bool, Option("--json", help="Print JSON instead of text.")] = False,
+    as_json: Json = False,
+    output_format: Format = None,
     html: Page = None,
     verbose: Annotated[bool, Option("--verbose", "-v", help="List every clause and every place.")] = False,
     timeout: Timeout = 300,
@@ -74,25 +73,17 @@ def check(
     except TargetError as error:
         fail(str(error))
     reports: list[Data] = []
+    for_a_tool = "json" if as_json else output_format
     for found in check_all(targets, run, jobs or min(cores(), MOST_JOBS)):
-        if found and not as_json:
+        if found and not for_a_tool:
             show(Text("\n" if reports else "") + terminal.reports(found, width(), verbose))
         reports += found
-    _conclude(reports, as_json, marking)
+    if for_a_tool:
+        present(reports, for_a_tool)
+    elif len(rows(reports, marking)) > 1:
+        show(Text("\n") + terminal.summary(reports, width(), marking))
     try:
         outputs.write(reports, marking)
     except TargetError as error:
         fail(str(error))
     raise typer.Exit(EXIT_CODES[worst(reports)] if reports else 0)
-
-
-def _conclude(reports: list[Data], as_json: bool, marking: bool) -> None:
-    if as_json:
-        whole = {
-            "version": VERSION,
-            "verdict": worst(reports) if reports else None,
-            "reports": [*map(without_pictures, reports)],
-        }
-        print(json.dumps(whole, indent=2))
-    elif len(rows(reports, marking)) > 1:
-        show(Text("\n") + terminal.summary(reports, width(), marking))

@@ -14,7 +14,7 @@ from ..comparing import folder
 from ..comparing.result import EXIT_CODES, NOT_CHECKED, UNCHECKED, Result, Unusable
 from ..targets.errors import TargetError
 from ..targets.isolation import Stopped, isolated
-from .options import Allow, Example, Heads, PadId, Target, Timeout
+from .options import Allow, Example, Heads, Json, PadId, Page, Target, Timeout
 from .outputs import Outputs, staged_weights
 from .screen import fail, show, width
 
@@ -22,8 +22,6 @@ FORMS = "file.py:EXPR, package.module:EXPR, hf:NAME or a transformers folder"
 Folder = Annotated[Path, Argument(metavar="DIR", help="The baseline's folder.")]
 Original = Annotated[str, Argument(metavar="ORIGINAL", help=FORMS)]
 Port = Annotated[str, Argument(metavar="PORT", help="Likewise.")]
-Json = Annotated[bool, Option("--json", help="Print JSON instead of text.")]
-Page = Annotated[Path | None, Option(metavar="FILE", dir_okay=False, help="Also write a page.")]
 Weights = Annotated[Path | None, Option(metavar="FILE", help="The original's safetensors: a file or a folder.")]
 PortWeights = Annotated[Path | None, Option(metavar="FILE", help="Likewise for the port.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace what is there.")]

@@ -1,11 +1,13 @@
 """The options that several commands share."""
 
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 from ..core.clause import KINDS
+from ..reports.formats import FORMATS
 
 HINTS = "Hints"
 Kinds = StrEnum("Kinds", KINDS)  # type: ignore[misc]
@@ -19,5 +21,9 @@ Allow = Annotated[
 Example = Annotated[
     str | None, Option(metavar="FILE.py:EXPR", help="The arguments of one valid call.", rich_help_panel=HINTS)
 ]
+Json = Annotated[bool, Option("--json", help="Print JSON instead of text.")]
+Page = Annotated[Path | None, Option(metavar="FILE", dir_okay=False, help="Also write a page.")]
+Formats = StrEnum("Formats", [*FORMATS])  # type: ignore[misc]
+Format = Annotated[Formats | None, Option(metavar="FORMAT", help=f"One of {', '.join(FORMATS)}.")]
 Timeout = Annotated[int, Option(min=1, max=10**6, metavar="SECONDS", help="For each import and each module.")]
 Target = Annotated[str, Argument(metavar="TARGET", help="file.py:EXPR or package.module:EXPR")]

@@ -1,6 +1,7 @@
 """How a command prints, and how it gives up."""
 
 import sys
+from collections.abc import Sequence
 from typing import NoReturn
 
 import typer
@@ -8,6 +9,8 @@ from rich.console import Console
 from rich.text import Text
 
 from ..reports import terminal
+from ..reports.data import Data
+from ..reports.formats import FORMATS
 from ..reports.wording import visible
 
 
@@ -22,6 +25,14 @@ def show(text: Text) -> None:
     with console.capture() as capture:  # Rich itself would exit 1 on a closed pipe
         console.print(text)
     print(capture.get(), end="", flush=True)
+
+
+def present(reports: Sequence[Data], output_format: str | None) -> None:
+    """All at once, for people or for a tool."""
+    if not output_format:
+        show(Text("\n\n").join(terminal.report(each, width()) for each in reports))
+    elif text := FORMATS[output_format](reports):
+        show(Text(text))
 
 
 def fail(*lines: str) -> NoReturn:

@@ -5,7 +5,7 @@ import pkgutil
 
 from ..core.causes import Cause
 
-FOLDERS = "core", "calling", "laws", "reading", "judging"
+FOLDERS = "core", "calling", "laws", "reading", "judging", "watching"
 
 
 def all_causes() -> dict[str, Cause]:

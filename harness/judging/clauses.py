@@ -1,6 +1,7 @@
 """Load the clauses. No other file of the harness imports them."""
 
 import importlib
+from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
 
@@ -18,10 +19,19 @@ def clauses(everything: bool = False) -> list[Clause]:
 
 
 def clause_files(everything: bool = False) -> list[ModuleType]:
+    return _files(EVERYTHING if everything else FOR_ANY_MODULE)
+
+
+def _files(patterns: Iterable[tuple[str, str]]) -> list[ModuleType]:
     names = []
-    for folder, pattern in EVERYTHING if everything else FOR_ANY_MODULE:
+    for folder, pattern in patterns:
         package = importlib.import_module(f"..{folder}", __package__)
         root = Path(package.__path__[0])
         paths = [path.relative_to(root).with_suffix("") for path in sorted(root.glob(pattern))]
         names += [".".join([package.__name__, *path.parts]) for path in paths]
     return [importlib.import_module(name) for name in dict.fromkeys(names)]
+
+
+def training_clauses() -> list[Clause]:
+    """Those that take a watched run."""
+    return [clause for file in _files([("spec", "training/test_*.py")]) for clause in clauses_in(file)]

@@ -55,7 +55,9 @@ def trials(analysis: Analysis, subjects: Subjects, faults: list[Finding]) -> Ite
     if any(each.id.startswith(("mask.", "attention.")) or each.cause is RAISES for each in faults):
         for subject in declared:
             yield subject, ("call.runs", "layer.formula", *OF_THE_FUTURE)
-            sides = ("inner",) if "inner" in analysis.masks.sides else subject.sides  # a causal mask hides the end anyway
+            sides = (
+                ("inner",) if "inner" in analysis.masks.sides else subject.sides
+            )  # a causal mask hides the end anyway
             yield replace(subject, sides=sides), ["mask.padding-is-invisible"]
     for condition in dict.fromkeys(each.condition for each in faults if each.condition):
         for subject in *declared, *subjects.encodings:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from ..core.case import Case
-from ..core.causes import Cause, Finding
+from ..core.causes import Cause, Finding, Place
 from ..core.compare import EXACT, difference
 from ..tracing.borrow import Borrowed
 from ..tracing.graph import Node, ancestors
@@ -58,8 +58,8 @@ def seeded(borrowed: Borrowed, call: Call, case: Case, seed: int = 0, fresh: boo
 
 
 def draws(trace: Trace) -> list[Node]:
-    """Random numbers that are drawn by hand and reach the output."""
-    return [node for node in ancestors([trace.output]) if node.op in RANDOM]
+    """Random numbers that the module draws by hand and that reach the output. What our own call draws has no place."""
+    return [node for node in ancestors([trace.output]) if node.op in RANDOM and node.place != Place()]
 
 
 def dropout_in_eval(trace: Trace) -> Iterator[Finding]:

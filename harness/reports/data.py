@@ -57,3 +57,9 @@ def with_status(report: Data, status: str) -> list[Data]:
 def without_pictures(report: Data) -> Data:
     findings = [{key: value for key, value in each.items() if key != "picture"} for each in report["findings"]]
     return report | {"findings": findings}
+
+
+def whole(reports: Sequence[Data]) -> Data:
+    """What `--json` prints."""
+    verdict = worst(reports) if reports else None
+    return {"version": VERSION, "verdict": verdict, "reports": [*map(without_pictures, reports)]}

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from . import data, wording
+from .curves import curves
 from .data import Data
 from .heatmap import heat_maps
 
@@ -21,7 +22,7 @@ TEMPLATES = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-TEMPLATES.globals.update(wording=wording, with_status=data.with_status, heat_maps=heat_maps)
+TEMPLATES.globals.update(wording=wording, with_status=data.with_status, heat_maps=heat_maps, curves=curves)
 
 
 def whole(reports: Sequence[Data], marking: bool = False) -> str:

@@ -36,6 +36,7 @@ class Report:
     warnings: list[str] = field(default_factory=list)
     design: dict[str, str] = field(default_factory=dict)  # by topic, to hold one module to another
     aspects: list[Aspect] = field(default_factory=list)
+    steps: list[Data] = field(default_factory=list)  # the measures of a watched run
 
     @property
     def verdict(self) -> str:
@@ -67,7 +68,7 @@ class Report:
             "warnings": list(self.warnings),
             "design": dict(self.design),
             "aspects": [asdict(aspect) for aspect in self.aspects],
-        }
+        } | ({"steps": self.steps} if self.steps else {})
 
     def html(self) -> str:
         """One self-contained page."""

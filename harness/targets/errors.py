@@ -1,5 +1,6 @@
 """Say what went wrong with a target, at the user's own line."""
 
+import functools
 import linecache
 import re
 import sysconfig
@@ -56,6 +57,7 @@ def _unescaped(text: str) -> str:
     return ESCAPE.sub(lambda escape: chr(int(escape[0][2:], 16)), text)
 
 
+@functools.lru_cache(4096)
 def is_users(file: str) -> bool:
     installed = "site-packages" in Path(file).parts or any(Path(file).is_relative_to(each) for each in LIBRARIES)
     return not file.startswith("<") and not installed

@@ -48,14 +48,23 @@ BUSY: list[Server] = []
 
 
 def isolated(
-    job: str, *arguments: Any, timeout: float, alone: bool = True, outputs: Sequence[str] = ()
+    job: str,
+    *arguments: Any,
+    timeout: float,
+    alone: bool = True,
+    outputs: Sequence[str] = (),
+    scratch: str | None = None,
 ) -> Iterator[Any]:
     """What the generator `module:function` yields, as JSON. It has `timeout` seconds for each item.
 
     It can change no file outside the folders of `outputs`. Several threads may call this at once. Their jobs are not
-    `alone`, and get one core each and no progress line.
+    `alone`, and get one core each and no progress line. Jobs that share a `scratch` folder see each other's files.
     """
-    with tempfile.TemporaryDirectory() as folder:
+    with (
+        contextlib.nullcontext(scratch)
+        if scratch
+        else tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder
+    ):
         dump = Path(folder, STACK)
         dump.touch()
         paths = [path for path in sys.path if path]

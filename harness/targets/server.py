@@ -3,6 +3,7 @@
 On Linux it imports torch once and forks for each job. Elsewhere forking is unsafe or absent, so it does one job itself.
 """
 
+import contextlib
 import faulthandler
 import gc
 import importlib
@@ -52,7 +53,10 @@ def serve() -> None:
         gc.freeze()  # or each job's collector would walk, and so copy, all of torch
         if not (child := os.fork() if FORKS else 0):
             _work(request, requests.fileno(), answers)
-        _answer(answers, exit=os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), ready=True)
+        code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        with contextlib.suppress(OSError):  # it has left no process behind
+            os.killpg(child, signal.SIGKILL)
+        _answer(answers, exit=code, ready=True)
 
 
 def _preload(job: str) -> None:
@@ -73,6 +77,8 @@ def _cause(error: BaseException) -> str:
 
 def _work(request: Request, requests: int, answers: TextIO) -> NoReturn:
     try:
+        if FORKS:
+            os.setpgid(0, 0)  # so that whatever it starts can be ended with it
         _settle(request)
         threading.Thread(target=_leave_with_the_command, args=(requests,), daemon=True).start()
         dump = os.open(os.path.join(request.scratch, STACK), os.O_WRONLY)
@@ -111,4 +117,6 @@ def _answer(answers: TextIO, **message: Any) -> None:
 
 def _leave_with_the_command(requests: int) -> None:
     os.read(requests, 1)  # nothing is sent during a job, so this returns only when the command has gone
+    if FORKS:
+        os.killpg(0, signal.SIGKILL)
     os._exit(2)

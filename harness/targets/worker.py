@@ -1,5 +1,6 @@
 """The half of `transformer-spec check` that runs beside the user's code."""
 
+import ast
 import contextlib
 import importlib.util
 import os
@@ -13,12 +14,14 @@ import torch.fx.experimental.symbolic_shapes  # autograd imports it on first use
 from .. import runner
 from ..judging.likeness import differences, outline
 from ..reports.data import Data, Solution, failure
+from ..reports.wording import location, split_cell
 from .building.candidates import Candidate, Form, candidates
 from .building.survey import Survey
 from .errors import TargetError, describe
 from .loading.folders import Group
-from .loading.program import Missing
+from .loading.program import Missing, Program
 from .loading.project import opened
+from .loading.signs import callee
 from .resolve import resolve, with_example
 from .target import FORMS
 from .verdicts import report_on
@@ -68,9 +71,20 @@ def _bare(group: Group, hints: Data, each_alone: bool) -> Iterator[Data]:
         for source in group.scripts:
             with contextlib.suppress(SyntaxError, ValueError):  # it is not what is being checked
                 scripts.append(project.open(Path(source).resolve()))
+        training = [*_training_code([*programs, *scripts])][:1]
         outlines = {each.target: _outline(each) for each in found}
         for message in Survey(project, programs, scripts, found, hints, each_alone).run():
-            yield message if "doing" in message else message | {"outline": outlines[message["target"]]}
+            if "doing" not in message:
+                message |= {"outline": outlines[message["target"]], "aspects": message["aspects"] + training}
+                training = []
+            yield message
+
+
+def _training_code(programs: list[Program]) -> Iterator[Data]:
+    for statement in (each for program in programs for each in program.statements):
+        if any(isinstance(node, ast.Call) and callee(node) in ("backward", "Trainer") for node in statement.nodes):
+            file = location(split_cell(statement.file)[0], None)
+            yield {"name": "Training", "status": "unchecked", "details": [f"`transformer-spec watch {file}` checks it"]}
 
 
 def _outline(candidate: Candidate) -> Data | None:

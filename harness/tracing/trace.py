@@ -16,7 +16,7 @@ from ..core.weights import members
 from .borrow import Borrowed
 from .functions import RUNNING
 from .graph import Applied, Node
-from .ops import PRETENDED, here, in_float64, in_place, leaves, mapped, name_of
+from .ops import PRETENDED, here, in_float64, in_place, invoke_users_code, leaves, mapped, name_of
 from .private import version_of
 from .spelling import SPELT_OUT, is_fused
 from .steady import without_dropout
@@ -67,7 +67,7 @@ class Recorder(TorchFunctionMode):
         for stream, node in inputs.items():
             node.streams = frozenset([stream])
         with self:
-            output = call(given)
+            output = invoke_users_code(call, given)
         return Trace(case, inputs, self.nodes, self.dropouts, self._node(output))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

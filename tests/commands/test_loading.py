@@ -257,3 +257,11 @@ def test_a_revision_is_passed_on_and_no_conversion_is_asked_for(write, checked, 
 def test_without_transformers_the_extra_is_named(checked, monkeypatch):
     monkeypatch.setattr("transformer_spec.targets.pretrained.find_spec", lambda name: None)
     assert "pip install 'transformer-spec[hf]'" in reports("hf:saved")[0]["error"]
+
+
+@pytest.mark.parametrize("marker", ["model/__init__.py", "README.md"])
+def test_a_file_that_is_named_as_its_folder_imports_from_that_folder(write, checked, marker):
+    write(marker, "")
+    write("model/sizes.py", "value = 7\n")
+    (report,) = reports(write("model/model.py", HEAD + "from model.sizes import value\n" + KEEPS))
+    assert report["error"] is None and checked[0][0].value == 7

@@ -166,12 +166,14 @@ class Beams(Tuples):
 
 def absolute_min_p(model, input_ids, max_new_tokens, min_p=0.05):
     for _ in range(max_new_tokens):
-        shares = model(input_ids)[0][:, -1].softmax(-1)
+        shares = model(input_ids, use_cache=True)[0][:, -1].softmax(-1)
         input_ids = torch.cat([input_ids, torch.multinomial(shares * (shares >= min_p * min_p), 1)], 1)
     return input_ids
 
 
 def idle_penalty(model, input_ids, max_new_tokens, repetition_penalty=1.0):
     for _ in range(max_new_tokens):
-        input_ids = torch.cat([input_ids, torch.multinomial(model(input_ids)[0][:, -1].softmax(-1), 1)], 1)
+        input_ids = torch.cat(
+            [input_ids, torch.multinomial(model(input_ids, use_cache=True)[0][:, -1].softmax(-1), 1)], 1
+        )
     return input_ids

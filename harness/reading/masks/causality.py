@@ -11,7 +11,7 @@ from ...core.causes import Cause, Finding
 from ...core.formula import Attention
 from ...tracing.borrow import Borrowed, training
 from ...tracing.ops import REFUSALS, leaves
-from ..leaks import sees_the_future
+from ..leaks import READS_AHEAD, sees_the_future
 from ..parts.attention.read import site_of
 from ..parts.part import Deviation, Part
 from ..parts.projection import is_weighted
@@ -73,7 +73,8 @@ def causality(borrowed: Borrowed, reading: Reading, masks: Masks) -> Iterator[Fi
         detail = "The model predicts at every position with no causal mask"
         yield from at(MISSING, open_parts, detail)
         if not open_parts:
-            yield MISSING.seen("The model predicts at every position, and sees later words", "Observed on its output.")
+            detail = "An output" if own else "The model predicts at every position, and sees later words"
+            yield (READS_AHEAD if own else MISSING).seen(detail, "Observed on its output.")
 
 
 def is_causal(part: Part) -> bool:

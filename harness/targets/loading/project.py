@@ -49,12 +49,22 @@ class Project(MetaPathFinder, Loader):
         if name.partition(".")[0] in (OURS, *sys.stdlib_module_names):
             return None
         spec = PathFinder.find_spec(name, path)
+        if spec and path is None and (package := self._package_named_as(spec)):
+            spec = PathFinder.find_spec(name, [str(package.parent)])
+            if spec and not spec.origin:  # it has no __init__.py
+                return spec
         if not (spec and spec.origin and spec.origin.endswith(".py") and is_users(spec.origin)):
             return None
         if not any(Path(spec.origin).resolve().is_relative_to(root) for root in [*self.roots, Path.cwd()]):
             return None
         spec.loader = self
         return spec
+
+    def _package_named_as(self, spec: ModuleSpec) -> Path | None:
+        """In `model/model.py`, the name `model` means the folder, since a file does not import itself."""
+        opened = (sys.modules[name].__file__ for name in self.programs if name.startswith(PRIVATE))
+        folders = Path(spec.origin).parents if spec.origin and spec.origin in opened else ()
+        return next((each for each in folders if each.name == spec.name), None)
 
     def exec_module(self, module: ModuleType) -> None:
         program = Program(read(Path(module.__file__ or "").resolve()), vars(module), self.uses_of_missing)

@@ -1,0 +1,59 @@
+"""Follow what becomes of the gradients of one optimizer's parameters, on a few of them."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from .samples import digest, is_plain, sample
+
+SENTINELS = 6
+HALVES = torch.float16, torch.bfloat16
+
+
+@dataclass
+class Held:
+    """One optimizer's parameters."""
+
+    optimizer: Optimizer
+    number: int
+    is_spent: bool = False  # whether the gradients hold some that a step has used
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        return [each for group in self.optimizer.param_groups for each in group["params"]]
+
+    @property
+    def sentinels(self) -> list[Tensor]:
+        learning = [each for each in self.parameters if each.requires_grad and is_plain(each)]
+        return learning[:: len(learning) // SENTINELS + 1]
+
+    def gradient_norm(self) -> float:
+        gradients = [each.grad for each in self.parameters if each.grad is not None and is_plain(each.grad)]
+        return float(torch.nn.utils.get_total_norm(gradients))
+
+    def moments(self) -> str:
+        state = (self.optimizer.state.get(each, {}) for each in self.sentinels)
+        return digest(value for own in state for value in own.values() if isinstance(value, Tensor))
+
+    def rate(self) -> float:
+        return max(float(group.get("lr") or 0) for group in self.optimizer.param_groups)
+
+
+def size_of_gradients(parameters: list[Tensor]) -> float:
+    gradients = (each.grad for each in parameters if each.grad is not None and is_plain(each.grad))
+    return sum(float(sample(each).double().abs().sum()) for each in gradients)
+
+
+def movement(parameters: list[Tensor], before: list[Tensor]) -> tuple[float, float]:
+    """The update's size relative to the weights, and the share of them that half precision has kept in place."""
+    after = [*map(sample, parameters)]
+    old, new = (torch.cat([torch.zeros(0), *(each.float() for each in side)]) for side in (before, after))
+    stayed = [
+        (then == now)[sample(each.grad) != 0]
+        for each, then, now in zip(parameters, before, after, strict=True)
+        if each.dtype in HALVES and each.grad is not None and is_plain(each.grad)
+    ]
+    share = float(torch.cat(stayed).float().mean().nan_to_num()) if stayed else 0.0
+    return float(((new - old).norm() / old.norm()).nan_to_num(0, 0)), share
