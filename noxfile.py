@@ -185,7 +185,8 @@ def lowest(session):
     if session.posargs not in ([], ["torch"]):
         session.error("the only argument is `torch`, as in: nox -s lowest -- torch")
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-    floors = [each.replace(">=", "==") for each in project["dependencies"] + project["optional-dependencies"]["plot"]]
+    extras = project["optional-dependencies"]
+    floors = [each.replace(">=", "==") for each in project["dependencies"] + extras["plot"] + extras["scores"]]
     if not session.posargs:
         floors = [TORCH if floor.startswith("torch==") else floor for floor in floors]
     session.install(*floors, "beartype", "--editable", ".")

@@ -17,6 +17,7 @@ from .judging.failures import CRASH
 from .judging.verdict import judge, judge_alone, judge_uncallable, unread, waive, with_given_call
 from .reading.alone.read import read_alone
 from .reports.report import Report
+from .reports.waivers import waived_everywhere
 from .tracing.borrow import borrow
 from .tracing.exclusive import exclusive
 from .tracing.ops import REFUSALS, describe, place_of
@@ -35,8 +36,9 @@ def check(
     pad_id: int | None = None,
     allow: Iterable[str] = (),
     generate: Callable[..., Any] | None = None,
+    waivers: bool = True,
 ) -> Report:
-    """Of a live module. `api.check` explains the hints."""
+    """Of a live module. `api.check` explains the hints. `waivers` says whether those in its source count."""
     hints, allowed = (
         Hints(kind, heads, call, example, pad_id, generate),
         [allow] if isinstance(allow, str) else [*allow],
@@ -44,6 +46,9 @@ def check(
     name = name_of(module)
     with exclusive(), _progress(name) as progress:
         report = _report(name, as_module(module), hints, allowed, progress)
+        while waivers and (more := [id for id in waived_everywhere(report.findings) if id not in allowed]):
+            allowed += more  # they enter the formula, which may bring another fault to light
+            report = _report(name, as_module(module), hints, allowed, progress)
     waive(report, allowed)
     if kind and report.kind not in (None, kind):
         report.warnings.append(f"kind={kind!r} was given, but the module reads as {report.kind!r}")

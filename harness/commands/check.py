@@ -1,5 +1,6 @@
 """The command `check`. Nothing here imports torch."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -14,13 +15,16 @@ from ..targets.checking import Run, check_all, held_to
 from ..targets.errors import TargetError
 from ..targets.isolation import cores
 from ..targets.submissions import submissions
-from .options import Allow, Example, Format, Heads, Json, Kind, PadId, Page, Timeout
+from .options import Allow, Example, Format, Heads, Json, Kind, PadId, Page
 from .outputs import Outputs
 from .screen import fail, present, show, width
+from .settings import TABLE, settings
 
 MARKING = "Marking"
 MOST_JOBS = 8  # by default, as each holds a torch of its own
-Targets = Annotated[list[str], Argument(metavar="TARGET", help="A file, a notebook, a folder, file.py:EXPR or hf:NAME")]
+Targets = Annotated[
+    list[str] | None, Argument(metavar="TARGET", help="A file, a notebook, a folder, file.py:EXPR or hf:NAME")
+]
 Like = Annotated[str | None, Option(metavar="SOLUTION", help="Hold each target to this one.", rich_help_panel=MARKING)]
 Sheet = Annotated[
     Path | None, Option(metavar="FILE", dir_okay=False, help="Write a row for each target.", rich_help_panel=MARKING)
@@ -29,6 +33,9 @@ Feedback = Annotated[
     Path | None, Option(metavar="DIR", file_okay=False, help="Write a page for each target.", rich_help_panel=MARKING)
 ]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the sheet that is there.", rich_help_panel=MARKING)]
+Timeout = Annotated[
+    int | None, Option(min=1, max=10**6, metavar="SECONDS", help="For each import and each module; 300 by default.")
+]
 Jobs = Annotated[
     int | None, Option(min=1, max=256, metavar="N", help="Targets at once. By default one for each core, up to 8.")
 ]
@@ -38,12 +45,12 @@ app = typer.Typer()
 
 @app.command()
 def check(
-    targets: Targets,
+    targets: Targets = None,
     as_json: Json = False,
     output_format: Format = None,
     html: Page = None,
     verbose: Annotated[bool, Option("--verbose", "-v", help="List every clause and every place.")] = False,
-    timeout: Timeout = 300,
+    timeout: Timeout = None,
     jobs: Jobs = None,
     models_only: Annotated[bool, Option("--models-only", help="Pass over files that define no model.")] = False,
     like: Like = None,
@@ -58,6 +65,7 @@ def check(
 ) -> None:
     """Check models and name their faults. A target's code is executed.
 
+    Without a target, it takes those of pyproject.toml.
     From a bare path, only what the model needs is run, and it is built small.
     EXPR is an instance, a factory, a class or a call such as "Attention(512, 8)".
     Exits 0 if all conform or are variants, 1 if any deviates, and otherwise 2.
@@ -65,8 +73,11 @@ def check(
     outputs, marking = Outputs(html, csv, feedback, overwrite), bool(like or csv or feedback)
     hints = {"kind": kind and kind.value, "heads": heads, "pad_id": pad_id, "allow": tuple(allow or ())}
     hints |= {"example": example} if example else {}
-    run = Run(hints, timeout, models_only, marking=marking)
     try:
+        project = settings()
+        if not (targets := targets or project.targets):
+            raise TargetError(f"Name a target, as in: check model.py. Or list `targets` under [{TABLE}].")
+        run = Run(project.hints_for(like or "", hints), timeout or project.timeout or 300, models_only, marking=marking)
         outputs.prepare()
         targets = submissions(targets, like, feedback, csv, html) if marking else targets
         run = held_to(like, run) if like else run
@@ -74,7 +85,9 @@ def check(
         fail(str(error))
     reports: list[Data] = []
     for_a_tool = "json" if as_json else output_format
-    for found in check_all(targets, run, jobs or min(cores(), MOST_JOBS)):
+    runs = [(each, run if like else replace(run, hints=project.hints_for(each, hints))) for each in targets]
+    for found in check_all(runs, jobs or min(cores(), MOST_JOBS)):
+        found = [*map(project.without_idle_warnings, found)]
         if found and not for_a_tool:
             show(Text("\n" if reports else "") + terminal.reports(found, width(), verbose))
         reports += found

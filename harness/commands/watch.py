@@ -9,18 +9,20 @@ import typer
 from typer import Argument, Option
 
 from ..reports.data import EXIT_CODES, Data, failure, listed, worst
+from ..reports.waivers import unmatched
 from ..targets.errors import TargetError
 from ..targets.isolation import Stopped, isolated
 from .options import Allow, Format, Json, Page
 from .outputs import Outputs
 from .screen import fail, present
+from .settings import settings
 
 JOB = f"{__name__.partition('.')[0]}.watching.script:run"
 Script = Annotated[list[str] | None, Argument(metavar="SCRIPT [ARGS]", help="A file or a notebook, and its arguments.")]
 Module = Annotated[bool, Option("-m", help="SCRIPT is package.module, as for `python -m`.")]
 Steps = Annotated[int, Option(min=1, max=1000, metavar="N", help="The optimizer steps to watch.")]
 Resume = Annotated[str | None, Option(metavar="ARGS", help="Run it again with these too, from its checkpoint.")]
-Timeout = Annotated[int, Option(min=1, max=10**6, metavar="SECONDS", help="For each run of the script.")]
+Timeout = Annotated[int | None, Option(min=1, max=10**6, metavar="SECONDS", help="For each run; 600 by default.")]
 
 app = typer.Typer()
 
@@ -34,7 +36,7 @@ def watch(
     as_json: Json = False,
     output_format: Format = None,
     html: Page = None,
-    timeout: Timeout = 600,
+    timeout: Timeout = None,
     allow: Allow = None,
 ) -> None:
     """Run a training script for a few steps, and name its silent bugs. What it writes is discarded.
@@ -46,18 +48,20 @@ def watch(
     try:
         if not script or not (module or os.path.isfile(script[0])):
             raise TargetError(f"There is no file {script[0]}." if script else "Name a script, as in: watch train.py")
-        again = shlex.split(resume_with or "")
+        again, project = shlex.split(resume_with or ""), settings()
         outputs.prepare()
     except ValueError as error:
         fail(str(error))
-    command, allowed = ["-m", *script] if module else script, list(allow or ())
+    command, timeout = ["-m", *script] if module else script, timeout or project.timeout or 600
+    allowed = project.hints_for(script[0], {"allow": allow or ()})["allow"]
     with tempfile.TemporaryDirectory() as scratch:
         report, states = _watched(command, steps, allowed, [], timeout, scratch)
         reports = [listed(report, script[0])]
         if resume_with is not None and states:
             resumed, _ = _watched([*command, *again], steps, allowed, states, timeout, scratch)
             reports.append(listed(resumed, f"{script[0]} {resume_with}"))
-    reports = [each | {"submission": script[0]} for each in reports]
+    reports = [project.without_idle_warnings(each) | {"submission": script[0]} for each in reports]
+    reports[0]["warnings"] += unmatched(script[:1], reports)
     present(reports, "json" if as_json else output_format)
     try:
         outputs.write(reports, False)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..reports.data import ACCEPTED, Data, Solution, failure, faults, listed, own, worst
+from ..reports.waivers import unmatched
 from . import pretrained
 from .errors import TargetError
 from .isolation import Stopped, isolated, stop_all
@@ -46,12 +47,12 @@ def held_to(solution: str, run: Run) -> Run:
     return replace(run, solution=Solution(name, wanted))
 
 
-def check_all(targets: Sequence[str], run: Run, jobs: int) -> Iterator[list[Data]]:
+def check_all(runs: Sequence[tuple[str, Run]], jobs: int) -> Iterator[list[Data]]:
     """The reports on each target, in order."""
-    run = replace(run, alone=jobs == 1 or len(targets) == 1)
+    alone = jobs == 1 or len(runs) == 1
     pool = ThreadPoolExecutor(jobs)
     try:
-        yield from pool.map(lambda target: check_target(target, run), targets)
+        yield from pool.map(lambda each: check_target(each[0], replace(each[1], alone=alone)), runs)
     except BaseException:  # Ctrl-C, which reaches only this thread
         pool.shutdown(wait=False, cancel_futures=True)
         stop_all()
@@ -77,7 +78,11 @@ def _surveyed(target: str, run: Run) -> list[Data]:
         parts = _groups(target)
         if run.hints.get("example") and any(parts):
             raise TargetError("--example fits one module at its own sizes. Name it, as in model.py:EXPR.")
-        return _of_groups(target, parts, run)
+        reports = _of_groups(target, parts, run)
+        if reports and not (run.marking or run.solution):
+            files = [file for group in parts for file in (group.files if group else [target.partition(":")[0]])]
+            reports[0]["warnings"] += unmatched(files, reports)
+        return reports
     except TargetError as error:
         return [listed(failure(target, str(error)), target)]
 
@@ -103,8 +108,9 @@ def _groups(target: str) -> Sequence[Group | None]:
 def _reports(target: str, group: Group | None, run: Run) -> list[Data]:
     """What stops the worker ends the job, so that a hang costs one timeout."""
     reports, doing = [], target
+    hints = run.hints | ({"waivers": False} if run.marking or run.solution else {})  # nobody marks their own work
     try:
-        for message in isolated(JOB, target, group, run.hints, run.solution, timeout=run.timeout, alone=run.alone):
+        for message in isolated(JOB, target, group, hints, run.solution, timeout=run.timeout, alone=run.alone):
             if "doing" in message:
                 doing = message["doing"]
             else:

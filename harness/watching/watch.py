@@ -7,6 +7,7 @@ from torch import distributed, nn
 
 from ..judging.verdict import waive
 from ..reports.report import Report
+from ..reports.waivers import waived_everywhere
 from ..targets.errors import describe
 from .observer import Observer
 from .record import Run, State
@@ -43,7 +44,7 @@ class Watch:
             run.replay = replay_of(calls[0], run.losses[0].classes) if run.losses else None
         ours = failure and f"transformer-spec could not follow it: {describe(failure)}"
         self._report = judge_run(name, run, trouble or ours or "")
-        waive(self._report, self.allow)
+        waive(self._report, [*self.allow, *waived_everywhere(self._report.findings)])
 
 
 @contextlib.contextmanager

@@ -23,7 +23,6 @@ from .examples import prepare
 from .progress import SAVE_EVERY, finish_run, open_run
 from .rows import Separator
 from .run import Recipe
-from .scores import score
 from .text import clean
 from .translating import translate_all
 
@@ -89,6 +88,8 @@ def train(
     with _reporting_errors():
         if width % Recipe.heads:
             raise InputError(f"--width is {width}, expected a multiple of {Recipe.heads}")
+        if test and not find_spec("sacrebleu"):
+            raise InputError("--test needs sacrebleu: pip install sacrebleu")
         where = _device(device)
         chosen = None if columns is None else _columns(columns)
         read = partial(read_pairs, header=header, swap=swap, columns=chosen, encoding=encoding, separator=separator)
@@ -105,6 +106,8 @@ def train(
         finish_run(run, out, examples, save_every)
         _say(f"The model is in {out}.")
         if test_pairs:
+            from .scores import score  # sacrebleu is optional
+
             texts = [translation.text for translation in translate_all(run, [pair.source for pair in test_pairs])]
             if empty := [pair.line for pair, text in zip(test_pairs, texts, strict=True) if not text]:
                 _say(f"Scored with an empty translation: {_count(empty)}.")

@@ -62,7 +62,8 @@ def test_packed_documents_do_not_meet(packed_run):
     arguments = leaves(packed_run.own_call[1:]) if packed_run.own_call else ()
     for positions in (each.cpu() for each in arguments if each.shape == found.ids.shape):
         restarts = (positions[:, 1:] == 0) & (positions[:, :-1] > 0)
-        if restarts.any() and positions.max() > 1 and ((positions.diff() == 1) | (positions[:, 1:] == 0)).all():
+        counts = not positions[:, 0].any() and ((positions.diff() == 1) | (positions[:, 1:] == 0)).all()
+        if counts and restarts.any() and positions.max() > 1 and not torch.equal(positions, found.ids):
             is_later = torch.nn.functional.pad(restarts, (1, 0)).cumsum(1) > 0
             if moves(packed_run, *laid_out(found, ~is_later, found.counted & is_later[:, : found.counted.shape[1]])):
                 raise Broken(causes.DOCUMENTS_MIX.seen("", REPLAYED, [loss.place]))
