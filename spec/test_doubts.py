@@ -4,7 +4,19 @@ from functools import partial
 
 import torch
 
-from transformer_spec.core.clause import ANY, BLOCKS, ENCODERS, MODEL, MODULE, ROTARY, Need, clause
+from transformer_spec.core.clause import (
+    ANY,
+    BLOCKS,
+    ENCODERS,
+    LAYERED,
+    MODEL,
+    MODULE,
+    PARTS,
+    ROTARY,
+    Need,
+    NotRun,
+    clause,
+)
 from transformer_spec.core.compare import difference
 from transformer_spec.spec.modern.subjects import decoder
 from transformer_spec.tracing.ops import REFUSALS, describe
@@ -47,7 +59,7 @@ def test_every_input_reaches_the_output(subject, case):
     "parameters.each-moves-the-output",
     why="A weight whose effect cancels out, or half of whose rows are never read, has a gradient of zeros.",
     met_in="attention.py:MultiheadAttention.forward",
-    kinds=BLOCKS + MODEL + MODULE,
+    kinds=BLOCKS + MODEL + MODULE + PARTS,
     needs=[Need.DOUBT, Need.SLOTS],
 )
 def test_no_weight_has_a_gradient_of_zeros(subject, case):
@@ -85,6 +97,12 @@ def test_large_scores_stay_finite(subject, case):
 )
 def test_a_far_key_gets_no_more_weight_for_being_far(subject, case):
     """Where all scores are otherwise equal, the first key counts no more for the last query than the key before it."""
+    far, near = pull_of_keys(subject, case)
+    assert far <= near * 1.001, f"the first key counts {far / near:.3g} times as much"
+
+
+def pull_of_keys(subject, case):
+    """Of the first and of the last but one, on the last query, with all products of queries and keys at zero."""
     weights = subject.weights()
     first = next(role for role in weights if role.endswith(".q.weight")).removesuffix("q.weight")
     quiet = [role for role in weights if ".q." in role or (".out." in role and not role.startswith(first))]
@@ -93,8 +111,56 @@ def test_a_far_key_gets_no_more_weight_for_being_far(subject, case):
     with subject.loaded({role: torch.zeros_like(weights[role]) for role in quiet}):
         last = subject(case)[:, -1]
         (pull,) = torch.autograd.grad(last, values, case.noise(last))
-    far, near = pull[:, 0].norm(), pull[:, -2].norm()
-    assert far <= near * 1.001, f"the first key counts {far / near:.3g} times as much"
+    return pull[:, 0].norm(), pull[:, -2].norm()
+
+
+@in_doubt(
+    "attention.tells-where-a-key-stands",
+    why="A bias that follows the query alone cancels in the softmax, and leaves the model blind to order.",
+    met_in="modern/attention.py:rotate",
+    kinds=("attention", *ENCODERS, *MODEL),
+    needs=[Need.DOUBT, Need.SLOTS],
+)
+def test_the_order_of_earlier_keys_counts(subject, case):
+    """Where the first attention is given positions, its last query can tell the first key from the second."""
+    if Need.UNORDERED in subject.offers and Need.CONTRACT in subject.offers:
+        raise NotRun("its positions are added before its layers")
+    case, outs = case.unmasked(), [role for role in subject.slots if ".out." in role]
+    later = [role for role in outs if role.partition(".out.")[0] != outs[0].partition(".out.")[0]]
+    swapped = case.map_inputs(lambda x: x[:, [1, 0, *range(2, x.size(1))]])
+    with subject.loaded({role: torch.zeros_like(subject.slots[role].read()) for role in later}):
+        subject.assert_differs(subject(swapped)[:, -1], subject(case)[:, -1])
+
+
+@in_doubt(
+    "layer.input-passes-a-silent-attention",
+    why="A product in place of the residual sum lets nothing through while the attention's output is small.",
+    formula="y = x + attention(x)",
+    met_in="encoder.py:TransformerEncoderLayer.forward",
+    kinds=LAYERED + MODULE,
+    needs=[Need.DOUBT, Need.SLOTS],
+)
+def test_the_input_passes_where_attention_gives_nothing(subject, case):
+    """With every attention's output at zero, a layer's output still depends on its input."""
+    silent = {role: torch.zeros_like(weight) for role, weight in subject.weights().items() if ".out." in role}
+    if not any(".ff" in role or "ff." in role for role in subject.slots):
+        raise NotRun("it has no feed-forward, and may be no layer")
+    with subject.loaded(silent):
+        subject.assert_differs(subject(subject.case(case.seed + 1, masked=False)), subject(case.unmasked()))
+
+
+@in_doubt(
+    "call.leaves-nothing-behind",
+    why="A mask that is kept from the first call is right for the first batch only.",
+    met_in="attention.py:MultiheadAttention.forward",
+    kinds=BLOCKS,
+    needs=[Need.DOUBT, Need.PADDING],
+)
+def test_a_call_obeys_its_own_mask_after_another(subject, case):
+    """After a call in which nothing is padding, a call with padding gives another result."""
+    without = case.with_masks({stream: torch.zeros_like(mask) for stream, mask in case.padding.items()})
+    first = subject.scored(subject.call(without), case)
+    subject.assert_differs(subject(case.with_masks(case.padding)), first)
 
 
 @clause(

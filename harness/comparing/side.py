@@ -176,6 +176,7 @@ def _side(name: str, analysis: Analysis, own: Mapping[Tensor, Tensor]) -> Side:
         convention = Blind(borrowed, analysis.hints.heads).read(convention)
     weights = weights_of(borrowed)
     slots, buffers = by_role(reading, weights), in_buffers(reading, borrowed.module)
+    borrowed.attributes.weights |= {buffer for _, buffer in buffers.values()}
     slots = slots and slots | {role: Slot((buffer,)) for role, (_, buffer) in buffers.items()}
     own = {**own, **borrowed.attributes.originals}
     return Side(name, analysis, convention, {**weights, **dict(buffers.values())}, slots, own)

@@ -25,7 +25,7 @@ from .failures import CRASH, NOTES, OF_BEHAVIOUR, explain_failures, explain_laws
 from .given import given_subject
 from .running import failures, run_clauses, with_trials
 from .subjects import subjects_of
-from .witnesses import STRICTER, call_is_known, confirmed, trials
+from .witnesses import STRICTER, call_is_known, confirmed, trials, with_large_scores
 
 REFERENCES = {
     "attention": "torch.nn.MultiheadAttention",
@@ -120,6 +120,8 @@ def judge_alone(name: str, borrowed: Borrowed, alone: Alone, allowed: Collection
     findings, kind = one_per_cause([*alone.findings, *noted]), subject.kind
     stricter = [STRICTER[each.id] for each in findings if each.id in STRICTER]
     outcomes = with_trials(borrowed, outcomes, [(replace(subject, offers=subject.offers | {Need.DOUBT}), stricter)])
+    if any(each.id == "mask.weak-fill" for each in findings):
+        outcomes = with_trials(borrowed, outcomes, with_large_scores(subject))
     findings = [each if each.id in allowed else confirmed(each, [*failures(outcomes)], True) for each in findings]
     faults = [finding for finding in findings if finding.severity == "fault"]
     if faults and all(finding.id in allowed for finding in faults):

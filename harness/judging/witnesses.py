@@ -6,9 +6,11 @@ from dataclasses import replace
 from torch import Tensor
 
 from ..analysis import Analysis
+from ..calling.hints import stated_pad_ids
 from ..core.case import Case, Condition
 from ..core.causes import UNCONFIRMED, Finding
 from ..core.clause import Need
+from ..core.formula import Attention
 from ..core.subject import Subject
 from ..laws import behaviour
 from ..reading import parameters
@@ -16,9 +18,11 @@ from ..reading.conditions.conditions import applied
 from ..reading.crashes import RAISES
 from ..reading.masks.causality import is_due_to_be_causal
 from ..reading.masks.read import Masks
+from ..reading.observations import stated_heads
 from ..reading.parts.attention.mask import INVERTED
+from ..reading.parts.feedforward.experts_cut import ExpertsCut
 from ..reading.parts.part import Sort
-from ..reading.subject import layers_subject, module_subject
+from ..reading.subject import layers_subject, module_subject, widened
 from ..reading.wiring.formula import slots_of
 from ..reading.wiring.reading import Reading
 from ..tracing.graph import parameters_of
@@ -28,6 +32,8 @@ from .subjects import Subjects
 ROUNDING = 1e-4  # what a float32 table may do to a long input
 Trial = tuple[Subject, Sequence[str]]  # with the ids of the clauses to run on it
 OF_THE_FUTURE = "mask.the-future-is-invisible", "model.predictions-ignore-later-words"
+LARGE = 3e3  # scores
+OF_PADDING = "mask.padding-is-invisible", "model.extra-padding-changes-nothing"
 OF_THE_FORMULA = "layer.formula", "positions.formula", "positions.follow-the-word", "window.hides-what-lies-beyond"
 # For causes that a sound module's clauses cannot show, the stricter clause that does.
 STRICTER = {
@@ -41,6 +47,8 @@ STRICTER = {
     "call.changes-its-input": "call.inputs-are-left-alone",
     "softmax.overflows": "attention.takes-large-scores",
     "scores.bias-favours-far-keys": "attention.distance-is-no-gain",
+    "scores.bias-not-by-distance": "attention.tells-where-a-key-stands",
+    "unexplained": "layer.input-passes-a-silent-attention",
     "rotary.axis": "rotary.turns-with-the-position",
 }
 UNDER_ANY_CALL = {parameters.UNREGISTERED, parameters.TRANSIENT, behaviour.IN_EVAL, RAISES}
@@ -61,11 +69,59 @@ def trials(analysis: Analysis, subjects: Subjects, faults: list[Finding]) -> Ite
             yield replace(subject, sides=sides), ["mask.padding-is-invisible"]
     for condition in dict.fromkeys(each.condition for each in faults if each.condition):
         for subject in *declared, *subjects.encodings:
-            ids = "call.runs", "call.rows-are-independent", *OF_THE_FORMULA, *OF_THE_FUTURE
-            yield _under(analysis, condition, subject), ids
-            yield _under(analysis, condition, replace(subject, padded=(), paired=())), ids
+            laws = "call.runs", "call.rows-are-independent", *OF_THE_FORMULA, *OF_THE_FUTURE
+            yield _under(analysis, condition, subject), laws
+            yield _under(analysis, condition, replace(subject, padded=(), paired=())), laws
     for fault in (each for each in faults if each.id in STRICTER):
         yield from ((_suspected(analysis, fault, subject), [STRICTER[fault.id]]) for subject in doubted)
+    ids = {each.id for each in faults}
+    if subjects.layers and "attention.head-count" in ids:
+        yield _with_stated_heads(analysis, subjects.layers), ["layer.formula"]
+    if subjects.model and "mask.pad-id" in ids:
+        yield _with_stated_pad_id(analysis, analysis.masks, subjects.model), OF_PADDING
+    if "positions.input-scale" in ids:  # as if the words had been scaled by the root of the width
+        yield from (
+            (_louder(each, each.widths["x"] ** 0.5), ["positions.are-added-to-the-input"])
+            for each in subjects.encodings
+        )
+    if "call.state-kept" in ids:
+        yield from ((each, ["call.leaves-nothing-behind"]) for each in declared)
+    if "mask.weak-fill" in ids:
+        for subject in declared:
+            yield from with_large_scores(subject)
+
+
+def with_large_scores(subject: Subject) -> Iterator[Trial]:
+    """Of the size that training may reach."""
+    with subject.loaded({role: weight * LARGE for role, weight in subject.weights().items() if ".q." in role}):
+        yield _louder(subject, LARGE**0.5) if subject.kind == "mask" else subject, (*OF_PADDING, *OF_THE_FUTURE)
+        yield subject, ["layer.formula"]
+
+
+def _louder(subject: Subject, by: float) -> Subject:
+    return replace(subject, call=lambda case: subject.call(case.map_inputs(lambda x: x * by)))
+
+
+def _with_stated_heads(analysis: Analysis, subject: Subject) -> Subject:
+    wiring = analysis.reading.wiring
+    if not (wiring and subject.design):
+        return subject
+    stated: dict[str, list[int]] = {
+        wiring.roles[each]: stated_heads(analysis.borrowed, each, analysis.hints.heads) for each in wiring.attentions
+    }
+    stages = (
+        replace(stage, form=replace(stage.form, heads=stated[stage.name][0]))
+        if isinstance(stage.form, Attention) and stated.get(stage.name)
+        else stage
+        for stage in subject.design.stages
+    )
+    return replace(subject, design=replace(subject.design, stages=tuple(stages)))
+
+
+def _with_stated_pad_id(analysis: Analysis, masks: Masks, subject: Subject) -> Subject:
+    pad_id = stated_pad_ids(analysis.borrowed.module, analysis.hints)[0]
+    convention = replace(masks.convention, pad_ids=dict.fromkeys(masks.convention.pad_ids, pad_id))
+    return replace(subject, call=widened(convention), pad_id=pad_id)
 
 
 def _as_declared(analysis: Analysis, masks: Masks, subject: Subject, is_layers: bool) -> Subject:
@@ -115,7 +171,8 @@ def call_is_known(reading: Reading) -> bool:
     if reading.is_whole or (convention.tokens and convention.widths.keys() == {*convention.tokens}):
         return True
     crosses = any(part.sort is Sort.CROSS and part.form for part in reading.parts)
-    return bool(reading.attentions) and (len(convention.widths) == 1 or crosses)
+    routes = any(isinstance(part.cut, ExpertsCut) for part in reading.parts)
+    return bool(reading.attentions or routes) and (len(convention.widths) == 1 or crosses)
 
 
 def confirmed(finding: Finding, failed: Sequence[str], is_known: bool) -> Finding:

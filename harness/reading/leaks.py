@@ -19,6 +19,7 @@ READS_AHEAD = Cause(
     "{An output} depends on later positions, though the attention is causal.",
     "In a causal module, nothing may pass from a later position to an earlier one.",
     "Look for a mean, a shift, a convolution or a norm along the positions, or a mask that is not always applied.",
+    explains=("declared.causal-ignored",),
 )
 
 

@@ -16,7 +16,7 @@ from ..tracing.borrow import Borrowed
 from . import parameters
 from .parts.attention.cut import AttentionCut
 from .parts.attention.heads import HEAD_COUNT
-from .parts.part import Deviation
+from .parts.part import Deviation, Part
 from .parts.positions.causes import LEARNED
 from .parts.projection import is_weighted
 from .wiring.ends import is_product
@@ -72,17 +72,20 @@ def _padded(convention: Convention, seed: int) -> Case:
     )
 
 
+def stated_heads(borrowed: Borrowed, part: Part, hint: int | None) -> list[int]:
+    own = vars(members(borrowed.module).get(part.path, borrowed.module))
+    return [hint] if hint else [value for name, value in own.items() if STATES_HEADS(name) and type(value) is int]
+
+
 def _head_counts(borrowed: Borrowed, reading: Reading, hint: int | None) -> Iterator[Finding]:
     """A module that states its number of heads should compute with that many."""
-    modules = members(borrowed.module)
     for part in reading.attentions:
         if not (part.inside and reading.wiring and isinstance(part.cut, AttentionCut)):
             continue
         found, width = part.inside.features.heads, part.inside.features.projected["q"].numel()
         if hint and width % hint:
             raise BadHint(f"heads is {hint}, which does not divide the width {width}")
-        own = vars(modules.get(part.path, borrowed.module))
-        stated = [hint] if hint else [value for name, value in own.items() if STATES_HEADS(name) and type(value) is int]
+        stated = stated_heads(borrowed, part, hint)
         if (
             stated
             and found not in stated

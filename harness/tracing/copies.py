@@ -74,6 +74,7 @@ class Attributes:
     originals: dict[Tensor, Tensor] = field(default_factory=dict)  # by copy
     versions: list[int] = field(default_factory=list)  # of the copies, when they were new
     vectors: dict[Tensor, Tensor] = field(default_factory=dict)  # their values: a batch norm's writes are not counted
+    weights: set[Tensor] = field(default_factory=set)  # buffers that we write ourselves, and that stay as written
     restore: Callable[[], None] = lambda: None
 
     def keep(self) -> None:
@@ -86,7 +87,8 @@ class Attributes:
         written = [
             each for each, version in zip(self.originals, self.versions, strict=True) if version_of(each) != version
         ]
-        written += [each for each, then in self.vectors.items() if not each.equal(then) and each not in {*written}]
+        moved = (each for each, then in self.vectors.items() if each not in self.weights and not each.equal(then))
+        written = [*dict.fromkeys([*written, *moved])]
         if written:  # they are replaced and not written back, since earlier passes may still hold them
             stale = {id(each): self.originals.pop(each) for each in written}
             with torch.inference_mode(False):

@@ -1,5 +1,6 @@
 """The tutorial's training and inference, cut into steps in the same way as the model in `base`."""
 
+import sys
 from contextlib import contextmanager
 
 import torch
@@ -88,4 +89,5 @@ class Demo:
         self.show(list(words), translation)
 
     def show(self, words, translation):
-        print(f"Input sentence: {words}\nAfter translate: {translation}")
+        text, encoding = f"Input sentence: {words}\nAfter translate: {translation}", sys.stdout.encoding or "utf-8"
+        print(text.encode(encoding, "backslashreplace").decode(encoding))

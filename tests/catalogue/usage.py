@@ -125,6 +125,14 @@ class SentencesPrintedSwapped(Demo):
         super().show(translation, words)
 
 
+@fault("decoding.prints-on-any-console")
+class ChineseDroppedFromThePrint(Demo):
+    """What the console cannot encode is left out."""
+
+    def show(self, words, translation):
+        super().show(words, [word for word in translation if word.isascii()])
+
+
 @fault("greedy.stops-at-a-long-max-length")
 class LimitComparedWithIs(Demo):
     """The length is compared with `is`, which works up to 256."""

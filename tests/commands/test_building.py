@@ -308,3 +308,11 @@ def test_a_cause_that_two_models_share_is_spelt_out_once(write, checked):
     models = (module(name, "", "self.a = Attention(8, 2)", "sample = 'deviating'") for name in "AB")
     text = invoke("check", write("net.py", HEAD + ATTENTION + "".join(models))).stdout
     assert text.count("Fix:") == 1 and "It is the same line as in net.py:A." in text
+
+
+def test_a_length_that_also_serves_as_the_base_is_kept(write, inline):
+    table = "angles = torch.arange(max_len)[:, None] * max_len ** (-torch.arange(0, d_model, 2) / d_model)"
+    body = f"{table}; self.register_buffer('pe', torch.stack([angles.sin(), angles.cos()], -1).flatten(1))"
+    forward = "def forward(self, x): return x + self.pe[: x.size(1)]"
+    (report,) = reports(write("net.py", HEAD + module("Positions", "d_model=16, max_len=10000", body, forward)))
+    assert report["verdict"] == "conforms"

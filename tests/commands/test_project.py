@@ -10,7 +10,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from commands.support import ATTENTION, HEAD, UNSCALED, invoke, module, reports
+from commands.support import ATTENTION, HEAD, UNSCALED, invoke, reports
 from page.samples import hostile
 
 from transformer_spec.reports.data import listed

@@ -28,7 +28,7 @@ def outcomes(monkeypatch):
                 found[id] = "Passed", test(id)
             except BaseException as ending:
                 found[id] = type(ending).__name__, str(ending)
-        assert calls in ([{"heads": 2}], [])
+        assert [each["heads"] for each in calls] in ([2], [])
         return found
 
     return outcomes

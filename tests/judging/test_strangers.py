@@ -63,7 +63,6 @@ def test_correct_code_conforms_and_the_report_says_how_it_was_read(make, kind, p
         (Block, "raw values", "wiring.attention-inputs"),
         (Block, "stale input", "wiring.stale-input"),
         (Block, "result dropped", "wiring.result-unused"),
-        (Block, "mixed norms", "wiring.norm-order"),
         (Block, "residual multiplied", "unexplained"),
         (Block, "gelu twice", "feedforward.activation-repeated"),
         (Block, "rescaled", "feedforward.rescaled"),
@@ -150,6 +149,11 @@ def test_what_is_no_transformer_or_cannot_be_driven_is_unchecked(module):
     assert {outcome.status for outcome in report.clauses} == {"not run"}
 
 
+def test_a_wiring_that_breaks_no_clause_is_named_as_a_doubt():
+    report = check(Block("mixed norms"))
+    assert report.verdict == "unchecked" and "wiring.norm-order" in report.findings[0].summary
+
+
 def test_hints_reach_what_cannot_be_found():
     assert check(Wrapped(), call=lambda module, x: module({"vectors": x})).verdict == "conforms"
     assert check(Configured()).verdict == "unchecked"
@@ -170,8 +174,8 @@ def test_allow_makes_a_fault_a_variant_and_warns_when_it_matches_nothing():
 @pytest.mark.parametrize(
     "module, hints, message",
     [
-        (Attention, {}, "is a class, expected an instance"),
-        ("model.py", {}, "got str"),
+        (3, {}, "got int"),
+        ("model.py", {"call": print}, "call cannot reach the process"),
         (Attention(), {"kind": "layer"}, "kind is 'layer', expected one of"),
         (Attention(), {"heads": 0}, "heads is 0"),
         (Attention(), {"heads": 3}, "does not divide the width 16"),

@@ -137,6 +137,35 @@ class Conditioned(nn.Module):
         return x + gate * self.attention(x + shift)
 
 
+class ByRank(plain.Halves):
+    """Its target's mask is for padding if it has two axes, and for pairs if it has three."""
+
+    def __init__(self):
+        super().__init__()
+        self.decoder.attention = nn.MultiheadAttention(D, 1, batch_first=True)
+
+    def forward(self, src, tgt, tgt_mask):
+        x, memory, layer = self.target(tgt), self.encode(src), self.decoder
+        masks = {} if tgt_mask is None else {"key_padding_mask" if tgt_mask.ndim == 2 else "attn_mask": ~tgt_mask}
+        x = x + layer.attention(*[layer.a(x)] * 3, **masks)[0]
+        x = x + layer.cross(layer.c(x), memory)
+        return self.head(x + layer.ff(layer.b(x)))
+
+
+def test_a_mask_that_may_be_causal_at_another_rank_is_not_called_missing():
+    assert "mask.causal-missing" not in [each.id for each in check(ByRank()).findings]
+
+
+class NormsAllPositions(Model):
+    def body(self, ids):
+        x = super().body(ids)
+        return x / x.norm(dim=(1, 2), keepdim=True)
+
+
+def test_a_leak_beside_causal_attention_is_not_called_a_missing_mask():
+    assert [each.id for each in check(NormsAllPositions()).findings if each.clause] == ["call.sees-the-future"]
+
+
 @pytest.mark.parametrize(
     "build",
     [

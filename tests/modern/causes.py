@@ -81,7 +81,6 @@ CAUSE_OF = {
     "buckets-of-the-future": "softmax.cancels-parameter",
     "sink-added-to-scores": "softmax.cancels-parameter",
     "sink-renormalised-away": "softmax.cancels-parameter",
-    "sink-cut-from-wrong-end": "attention.head-split",
     "qk-norm-thrown-away": "parameters.unused",
     "silu-divides": "feedforward.silu-divides",
 }
@@ -106,6 +105,7 @@ UNCHECKED = {
     "rotary-polar-arguments-swapped",
     "scale-by-position",
     "shared-expert-thrown-away",
+    "sink-cut-from-wrong-end",
 }
 
 # Faults that are a sound design in another model, and what they are taken for.

@@ -34,11 +34,10 @@ def test_one_cause_reads_as_a_short_message(monkeypatch):
         "                      At samples.py:3, in layers.0.attention and 5 more",
         "                          import torch",
         "",
-        "  precision.float32   Note: A constant is rounded to float32, so results agree to 1e-7 rather than to 1e-10.",
+        "  Notes        precision.float32: A constant is rounded to float32, so results agree to 1e-7 rather than to 1e-10.",  # noqa: E501
         "",
         "  Read as: batch first; 8 heads",
         "  Failing: attention.formula",
-        "  Not run: 1 of the 3 clauses",
     ]
 
 
@@ -69,7 +68,7 @@ def test_text_is_wrapped_and_nothing_is_cut(width, monkeypatch):
 def test_the_reading_breaks_between_phrases():
     report = conforming()
     report.reading.append("q = w_q, k = w_k")
-    assert "8 heads;\n           q = w_q, k = w_k\n" in terminal.report(report.to_dict(), 40).plain
+    assert "8 heads;\n           q = w_q, k = w_k" in terminal.report(report.to_dict(), 40).plain
 
 
 def test_verbose_shows_what_the_short_form_counts():

@@ -12,7 +12,7 @@ from ...core.case import Case
 from ...core.causes import Cause, Finding
 from ...tracing.ops import defined_at, leaves
 from . import names
-from .passes import Passes, invoked
+from .passes import NotOffered, Passes, invoked
 
 NO_MASKS: Mapping[str, Tensor] = MappingProxyType({})
 FLAG = names.pattern(r"^(return|compute|with|calc\w*)_loss$")
@@ -40,6 +40,8 @@ class Loss:
             name: value for name, value in vars(self.passes.borrowed.module).items() if value is not before.get(name)
         }
         found = [*_scalars(result), *_scalars({name: value for name, value in kept.items() if "loss" in name})]
+        if not found and all(each.ndim > 2 for each in leaves(result)):
+            raise NotOffered("it returns no loss")
         if not found:
             raise TypeError("it returns no single number")
         return found[0].reshape(())

@@ -81,7 +81,7 @@ def _read(borrowed: Borrowed, build: Builder, padding: Tensor) -> list[Alone]:
         )
         misjoined = torch.equal(hidden(padding), keys & later)  # at the real queries it looks like a padding mask
         for what in (what for what, pattern in sound.items() if matches(pattern) and not misjoined):
-            subject = _subject(borrowed, hidden, "padding" in what, "future" in what)
+            subject = _subject(borrowed, hidden, "padding" in what, "future" in what, float(blocking) if weak else None)
             found.append(Alone(subject, tuple(weak), (f"a mask that hides {what}", sense)))
         for cause, detail, pattern in faulty:
             if matches(pattern) and (
@@ -101,12 +101,13 @@ def _by_row(mask: Tensor, batch: int, length: int) -> Tensor:
     return (mask[:, 0] if mask.ndim == 4 else mask).expand(batch, length, length)
 
 
-def _subject(borrowed: Borrowed, hidden: Builder, padded: bool, causal: bool) -> Subject:
-    """Plain attention under that mask."""
+def _subject(borrowed: Borrowed, hidden: Builder, padded: bool, causal: bool, fill: float | None = None) -> Subject:
+    """Plain attention under that mask. `fill` is what it adds, if that is too little."""
 
     def call(case: Case) -> Tensor:
         padding = case.padding.get("x", torch.zeros(case.x.shape[:2], dtype=torch.bool))
-        return softmax(case.x @ case.x.mT / 4 + additive(hidden(padding))) @ case.x
+        bias = additive(hidden(padding)) if fill is None else hidden(padding) * fill
+        return softmax(case.x @ case.x.mT / 4 + bias) @ case.x
 
     return Subject(
         borrowed.module, "mask", call, {"x": 4}, padded=("x",) * padded, sides=("right",), causal=causal, sizes=SIZES

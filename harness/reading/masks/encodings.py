@@ -88,15 +88,19 @@ class Prober:
                 break
         return probes
 
-    def with_pairs(self, convention: Convention, name: str, probe: Probe) -> Probe:
-        """An argument that takes padding by broadcasting may take a whole query-by-key mask as well."""
-        channel = replace(probe.channel, axes=probe.channel.axes.replace("1 k", "q k"), pairs=True)
-        if channel.axes not in FULL or channel.axes == probe.channel.axes:
+    def with_pairs(self, convention: Convention, name: str, probe: Probe, is_causal: bool) -> Probe:
+        """An argument that takes padding may take a query-by-key mask as well: by broadcasting, or by its rank."""
+        own = probe.channel
+        if {answer.site for answer in probe.having(*HEARD)} != {own.site}:
             return probe
-        if {answer.site for answer in probe.having(*HEARD)} != {channel.site}:
-            return probe
-        wider = self.passing(convention, name, channel, self.masked(convention.sizes, channel))
-        return wider if wider and wider.rank <= probe.rank else probe
+        is_decoder = own.site == "self" and "cross" in self.heads and not (own.pairs or is_causal)
+        broadcast = [each for each in FULL if each == own.axes.replace("1 k", "q k") != own.axes]
+        for axes in broadcast or FULL[:2] * is_decoder:
+            channel = replace(own, axes=axes, pairs=True)
+            wider = self.passing(convention, name, channel, self.masked(convention.sizes, channel))
+            if wider and wider.rank <= probe.rank:
+                return wider
+        return probe
 
     def refuses_all(self, convention: Convention) -> bool:
         """Whether it says itself that these masks exclude each other."""

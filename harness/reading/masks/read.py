@@ -133,7 +133,7 @@ class _Search:
         if tried and MASK_NAME.search(name) and not (chosen and chosen.rank == OBEYED):
             self.declared[name] = tried[0]
         if chosen and chosen.rank < IDLE:
-            self._adopt(name, prober.with_pairs(convention, name, chosen))
+            self._adopt(name, prober.with_pairs(convention, name, chosen, "self" in self.ordered))
         return chosen.rank if chosen else NOT_UNDERSTOOD
 
     def _say(self, cause: Cause, answers: list[Answer], detail: str, evidence: str) -> None:

@@ -32,6 +32,7 @@ class Plan:
     widths: Widths
     path: str = ""  # of the submodule that is meant, if it is not the whole
     deep: bool = False  # with all its layers
+    long: bool = False  # with its own lengths
 
     def as_written(self) -> "Plan":
         return replace(self, widths=Widths.AS_WRITTEN)
@@ -91,7 +92,7 @@ def make(plan: Plan) -> Made:
     """An error has the call as a note."""
     held = _globals(plan.code)
     written = [pair for call in (plan.filling.call, *held.values()) for pair in settings(call)]
-    chosen = scale(written, meanings_by_use(plan.code), plan.widths, plan.hints, plan.deep)
+    chosen = scale(written, meanings_by_use(plan.code), plan.widths, plan.hints, plan.deep, plan.long)
     call = changed(plan.filling.call, chosen)
     moved = {}
     for (program, name), holder in held.items():

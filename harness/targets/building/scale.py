@@ -17,6 +17,7 @@ INNER = 160
 LONGEST = 512
 FIXED_LENGTH = re.compile(r"seq(uence)?_?len(gth)?", re.IGNORECASE).fullmatch  # every input may have to be that long
 VOCABULARIES = "vocabulary", "target vocabulary"
+LENGTHS = "length", "window", "fixed length"
 SMALL_VOCABULARIES = 53, 59, 61, 67
 FEWEST_WORDS = 6  # with fewer, it holds only its special tokens, since its data was not read
 ESSENTIAL = "width", "heads", "layers", "length", *VOCABULARIES  # a configuration may leave these None, to be set later
@@ -70,7 +71,12 @@ def _is_int(value: Any, wanted: int) -> bool:
 
 
 def scale(
-    settings: list[tuple[str, Any]], by_use: Mapping[str, str], widths: Widths, hints: Mapping[str, Any], deep: bool
+    settings: list[tuple[str, Any]],
+    by_use: Mapping[str, str],
+    widths: Widths,
+    hints: Mapping[str, Any],
+    deep: bool,
+    long: bool,
 ) -> Scale:
     meanings = _meanings(settings, by_use)
     written = defaultdict[str, list[int]](list)
@@ -84,6 +90,7 @@ def scale(
     sizes |= {("layers", old): len(layers) for old in shortened}
     sizes |= _vocabularies(written, hints.get("pad_id") or 0) | _others(written, set(meanings.values()))
     sizes = {key: new for key, new in sizes.items() if not (key[0] == "image" and widths is Widths.AS_WRITTEN)}
+    sizes = {key: new for key, new in sizes.items() if not (long and key[0] in LENGTHS)}
     new = {meant: sizes.get((meant, max(olds)), max(olds)) for meant, olds in written.items() if olds}
     return Scale(meanings, _absent(new, hints), sizes, layers, _divides(written))
 

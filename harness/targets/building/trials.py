@@ -2,6 +2,7 @@
 
 import ast
 import itertools
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
@@ -16,6 +17,7 @@ from ..verdicts import report_on
 from .depth import kinds_of_layer
 from .guesses import WIDTH
 from .plans import Made, Plan, make
+from .scale import LENGTHS
 
 MOST_CHECKS = 3
 # The findings that sizes which do not fit together can bring about.
@@ -106,6 +108,8 @@ def _with_every_kind_of_layer(made: Made) -> Made:
 def _at_safe_sizes(project: Project, name: str, made: Made, hints: Data) -> Trial:
     """Shrinking must raise no alarm: `scores / 8` is right for heads of 64. So such code is judged as written."""
     small = _trial(project, name, made, hints)
+    if _blames_a_new_length(small.report, made) and isinstance(long := _made(replace(made.plan, long=True)), Made):
+        made, small = long, _trial(project, name, long, hints)
     has_own_scale = any(finding["id"] == OWN_SCALE for finding in small.report["findings"])
     is_settled = small.report["verdict"] in ACCEPTED and not has_own_scale
     may_differ = made.keeps_an_old_size() or (_misfits(small.report) and made.has_unknown_sizes())
@@ -122,6 +126,13 @@ def _at_safe_sizes(project: Project, name: str, made: Made, hints: Data) -> Tria
 def _trial(project: Project, name: str, made: Made, hints: Data) -> Trial:
     with made.running():
         return Trial(checked(project, name, made.module, hints) | {"built_as": made.text}, made)
+
+
+def _blames_a_new_length(report: Data, made: Made) -> bool:
+    """A table's length may serve as its base too."""
+    new = {new for (meant, old), new in made.scale.sizes.items() if meant in LENGTHS and new != old}
+    numbers = (re.findall(r"\d+", finding["summary"].replace(",", "")) for finding in faults(report))
+    return any(int(number) in new for each in numbers for number in each)
 
 
 def _misfits(report: Data) -> bool:
