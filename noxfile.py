@@ -145,6 +145,12 @@ def ecosystem(session):
 
 
 @nox.session
+def triton(session):
+    """Check a Triton kernel, on the GPU or else through Triton's interpreter."""
+    python(session, "-m", "pytest", "tests/compiled", *session.posargs, needs="triton")
+
+
+@nox.session
 def page(session):
     """Test the HTML report in the chromium on PATH."""
     python(session, "-m", "pytest", "tests/page", *session.posargs, needs="playwright")

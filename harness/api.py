@@ -9,9 +9,10 @@ from torch import nn
 
 from . import runner
 from .reports.data import Data
-from .reports.report import Report, Reports
+from .reports.report import Aspect, Report, Reports
 from .targets.build import build
 from .targets.checking import Run, check_target
+from .targets.narrow import narrowed
 
 TIMEOUT = 300  # seconds, as in the command
 
@@ -40,7 +41,10 @@ def check(
         if given := [name for name, hint in live.items() if hint]:
             raise TypeError(f"{given[0]} cannot reach the process in which {module} is checked; pass the module itself")
         return Reports.of(check_target(os.fspath(module), Run(hints, TIMEOUT)))
-    report = runner.check(build(module, hints).module if isinstance(module, type) else module, **hints, **live)
+    whole = build(module, hints).module if isinstance(module, type) else module
+    narrow = None if example else narrowed(whole)
+    report = runner.check(narrow.module if narrow else whole, **hints, **live)
+    report.aspects += [Aspect("Judged", "", [narrow.call or ""])] if narrow else []
     for message in report.warnings:
         warnings.warn(message, stacklevel=2)
     return report

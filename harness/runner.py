@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 from rich.console import Console
@@ -10,10 +11,13 @@ from torch import nn
 from .analysis import analyse
 from .calling.calls import Uncallable, materialised
 from .calling.hints import BadHint, Hints
+from .calling.kernel_search import takes_qkv
 from .core.causes import UNCALLABLE, UNREADABLE
 from .core.weights import members
 from .judging.clauses import clauses as clauses
 from .judging.failures import CRASH
+from .judging.kernel import at_rest, is_in_one_piece, judge_kernel, kernel_of
+from .judging.kernels_within import joined, kernels_in, place_of_function
 from .judging.verdict import judge, judge_alone, judge_uncallable, unread, waive, with_given_call
 from .reading.alone.read import read_alone
 from .reports.report import Report
@@ -23,6 +27,8 @@ from .tracing.exclusive import exclusive
 from .tracing.ops import REFUSALS, describe, place_of
 from .tracing.wrappers import unwrapped
 
+NO_WEIGHTS = "attention.other-shape"
+WHAT_READING_JUDGES = "kernel.scale", "kernel.mask"
 PARAMETER_LIMIT = 200_000_000  # the work takes about 40 bytes for each
 
 
@@ -45,14 +51,38 @@ def check(
     )
     name = name_of(module)
     with exclusive(), _progress(name) as progress:
-        report = _report(name, as_module(module), hints, allowed, progress)
+        report = _with_kernels(name, module, hints, allowed, progress)
         while waivers and (more := [id for id in waived_everywhere(report.findings) if id not in allowed]):
             allowed += more  # they enter the formula, which may bring another fault to light
-            report = _report(name, as_module(module), hints, allowed, progress)
+            report = _with_kernels(name, module, hints, allowed, progress)
     waive(report, allowed)
     if kind and report.kind not in (None, kind):
         report.warnings.append(f"kind={kind!r} was given, but the module reads as {report.kind!r}")
     return report
+
+
+def _with_kernels(
+    name: str, target: Callable[..., Any], hints: Hints, allowed: list[str], progress: Callable[[str], object]
+) -> Report:
+    """What computes attention tile by tile, or outside torch, has no steps to read. It is held to torch as a whole."""
+    module = as_module(target)
+    read = partial(_report, name, module, hints, allowed, progress)
+    if not (size_of(module) or hints.call or hints.example or hints.kind) and takes_qkv(target):
+        with at_rest(module):
+            kernel, place = kernel_of(target), place_of_function(target)
+            if kernel and not is_in_one_piece(kernel):
+                return judge_kernel(name, kernel, place)
+            report = read()
+            if kernel and report and all(each.severity == "note" or each.id == NO_WEIGHTS for each in report.findings):
+                return joined(report, [judge_kernel(name, kernel, place, WHAT_READING_JUDGES)])
+            return report
+    if (report := read()) or size_of(module) > PARAMETER_LIMIT:
+        return report
+    kernels = kernels_in(module)
+    if not (reports := kernels.examined(module, hints)):
+        return report
+    with kernels.intercepted():
+        return joined(read(), reports)
 
 
 def _report(

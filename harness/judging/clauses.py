@@ -35,3 +35,8 @@ def _files(patterns: Iterable[tuple[str, str]]) -> list[ModuleType]:
 def training_clauses() -> list[Clause]:
     """Those that take a watched run."""
     return [clause for file in _files([("spec", "training/test_*.py")]) for clause in clauses_in(file)]
+
+
+def kernel_clauses() -> list[Clause]:
+    """Those that take an attention function."""
+    return [clause for file in _files([("spec", "kernels/test_*.py")]) for clause in clauses_in(file)]

@@ -45,6 +45,21 @@ def run_clauses(
     return outcomes, findings
 
 
+def outcome_of(clause: Clause, seen: object, findings: list[Finding]) -> Outcome:
+    """Of a clause that takes a kernel or a watched run. What it finds goes to `findings`."""
+    try:
+        clause.function(seen)
+    except NotRun as reason:
+        findings += [reason.finding] if isinstance(reason, Undecided) else []
+        return Outcome(clause.id, clause.statement, "not run", str(reason))
+    except Broken as broken:
+        findings += [replace(finding, clause=clause.id) for finding in broken.findings]
+        is_fault = any(finding.severity == "fault" for finding in broken.findings)
+        detail = str(broken) if is_fault else f"it does not hold, which may be meant. {broken}"
+        return Outcome(clause.id, clause.statement, "failed" if is_fault else "not run", detail)
+    return Outcome(clause.id, clause.statement, "passed")
+
+
 def _run(borrowed: Borrowed, clause: Clause, subject: Subject, findings: list[Finding]) -> tuple[str, str]:
     """The status and its detail. Notes and crashes go to `findings`."""
     if lacking := subject.lacks(clause):

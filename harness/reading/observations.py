@@ -16,6 +16,7 @@ from ..tracing.borrow import Borrowed
 from . import parameters
 from .parts.attention.cut import AttentionCut
 from .parts.attention.heads import HEAD_COUNT
+from .parts.gains import FOLDED, LAYER_SCALE
 from .parts.part import Deviation, Part
 from .parts.positions.causes import LEARNED
 from .parts.projection import is_weighted
@@ -58,6 +59,8 @@ def observations(borrowed: Borrowed, reading: Reading, hints: Hints) -> Iterator
     yield from behaviour.input_changed(borrowed, convention, convention.case(1))
     if reading.kind == "positional" and reading.encodings["x"].positions.learned:
         yield LEARNED.seen()
+    if gained := [each.place for node in reading.trace.nodes for each in node.parents if each.op == FOLDED]:
+        yield LAYER_SCALE.seen("", "", dict.fromkeys(gained))
     if reading.error > EXACT:
         yield FLOAT32.seen(f"{reading.error:.0e}")
 

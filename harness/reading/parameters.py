@@ -1,5 +1,6 @@
 """Parameters that are hidden, shared, never used, or built anew on every call."""
 
+import contextlib
 import re
 from collections.abc import Iterator, Mapping
 from itertools import accumulate, pairwise
@@ -10,9 +11,10 @@ from ..calling.hints import submodules
 from ..calling.search import SIDE_INPUT, signature_of
 from ..core.causes import Cause, Finding, Place
 from ..core.weights import members, unregistered
-from ..tracing.borrow import Borrowed
+from ..tracing.borrow import Borrowed, training
 from ..tracing.graph import ancestors
-from ..tracing.trace import Trace
+from ..tracing.ops import REFUSALS
+from ..tracing.trace import Trace, traced
 from .parts.feedforward.experts_cut import CHOICES
 from .parts.part import Deviation, Sort, common_path
 from .parts.positions.causes import LEFT_BEHIND
@@ -120,12 +122,21 @@ def idle_parameters(borrowed: Borrowed, trace: Trace) -> dict[str, nn.Parameter]
     }
 
 
+def _idle_in_training(borrowed: Borrowed, reading: Reading) -> dict[str, nn.Parameter] | None:
+    """The weights of a router's noise serve only there."""
+    with contextlib.suppress(*REFUSALS), training(borrowed):
+        return idle_parameters(borrowed, traced(borrowed, reading.convention, reading.whole.case, fresh=False))
+    return None
+
+
 def unused(borrowed: Borrowed, reading: Reading) -> Iterator[Finding]:
     trace, parts = reading.whole, members(borrowed.module)
     live = [part for part in reading.parts if reading.wiring and reading.wiring.graph.is_live(part)]
     judged = live if reading.wiring and reading.wiring.unreadable else reading.parts  # the wiring names a lost result
     held = {id(each) for part in judged for slot in part.slots.values() for each in slot.parameters}
     idle = {name: each for name, each in idle_parameters(borrowed, trace).items() if id(each) not in held}
+    in_training = _idle_in_training(borrowed, reading) if idle else None
+    idle = {name: each for name, each in idle.items() if in_training is None or name in in_training}
     touched = {id(node.parameter) for node in trace.nodes}
     tables = [p.parameter for front in reading.fronts.values() for p in front.start.parents if p.parameter is not None]
     one_table = len(set(map(id, tables))) < len(tables)  # source and target are looked up in the same embedding

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from importlib.util import find_spec
 from os.path import isfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from .errors import TargetError
 from .loading.folders import groups
@@ -22,12 +22,19 @@ WEIGHTS = "*.safetensors", "pytorch_model*.bin"
 
 def names_one(target: str) -> bool:
     folder = Path(target)
-    is_saved = isfile(folder / "config.json") and any(any(folder.glob(pattern)) for pattern in WEIGHTS)
+    is_saved = isfile(folder / "config.json") and (_has_weights(folder) or not any(folder.rglob("*.py")))
     return target.startswith(PREFIX) or (is_saved and not groups(folder))  # beside code, the code is what is meant
 
 
-def load(target: str) -> "nn.Module":
-    """With its own weights, in the dtype in which they are stored. No pickle is read and none of its code is run."""
+def _has_weights(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in WEIGHTS)
+
+
+def load(target: str, most: int | None = None) -> "nn.Module":
+    """With its own weights, in the dtype in which they are stored. No pickle is read and none of its code is run.
+
+    Where `most` is given, one with more parameters or with no weights at all comes on the meta device.
+    """
     if not find_spec("transformers"):
         raise TargetError(f"{target} needs transformers: pip install 'transformer-spec[hf]'")
     import transformers
@@ -37,6 +44,10 @@ def load(target: str) -> "nn.Module":
     source = {"revision": revision or "main", "trust_remote_code": False}
     try:
         config = transformers.AutoConfig.from_pretrained(name, **source)
+        if most is not None:
+            empty = _without_values(config)
+            if empty.num_parameters() > most or (os.path.isdir(name) and not _has_weights(Path(name))):
+                return cast("nn.Module", empty)
         _require_safetensors(name, source["revision"])
         model, loading = _class_of(config).from_pretrained(
             name, config=config, use_safetensors=True, output_loading_info=True, **source
@@ -53,6 +64,14 @@ def load(target: str) -> "nn.Module":
         raise TargetError(f"Cannot load {target}: {has}, such as {extra[0]}.")
     module: nn.Module = model.eval()
     return module
+
+
+def _without_values(config: Any) -> Any:
+    import torch
+
+    kind = _class_of(config)
+    with torch.device("meta"):
+        return getattr(kind, "from_config", kind)(copy.deepcopy(config))
 
 
 def _of_no_other_head(model: Any, names: Collection[str]) -> list[str]:

@@ -9,10 +9,10 @@ from .errors import TargetError
 from .target import classes, evaluate, load, split
 
 
-def resolve(target: str, hints: Mapping[str, Any]) -> Built:
+def resolve(target: str, hints: Mapping[str, Any], most: int | None = None) -> Built:
     """It runs the target's code and changes `sys.path`, so it belongs in a worker."""
     if pretrained.names_one(target):
-        return Built(pretrained.load(target))
+        return Built(pretrained.load(target, most))
     source, expression = split(target)
     module = load(source)
     if not expression and len(names := classes(module)) != 1:

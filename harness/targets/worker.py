@@ -12,6 +12,7 @@ import torch
 import torch.fx.experimental.symbolic_shapes  # autograd imports it on first use, which would be once in each job
 
 from .. import runner
+from ..judging.clauses import kernel_clauses
 from ..judging.likeness import differences, outline
 from ..reports.data import Data, Solution, failure
 from ..reports.wording import location, split_cell
@@ -22,11 +23,14 @@ from .loading.folders import Group
 from .loading.program import Missing, Program
 from .loading.project import opened
 from .loading.signs import callee
+from .narrow import narrowed
 from .resolve import resolve, with_example
 from .target import FORMS
 from .verdicts import report_on
 
-runner.clauses()  # now: once for all jobs, and before a user's file can shadow anything that they import
+# Now: once for all jobs, and before a user's file can shadow anything that they import.
+runner.clauses()
+kernel_clauses()
 
 
 def check(target: str, group: Group | None, hints: Data, solution: Solution | None) -> Iterator[Data]:
@@ -44,7 +48,8 @@ def _named(target: str, hints: Data) -> Iterator[Data]:
     """`file.py:EXPR`, or a model of transformers. It is imported and built as it was written."""
     torch.manual_seed(0)
     try:
-        built, hints = resolve(target, hints), with_example(hints)
+        built, hints = resolve(target, hints, runner.PARAMETER_LIMIT), with_example(hints)
+        built = (not hints.get("example") and narrowed(built.module)) or built
     except BaseException as error:  # sys.exit() included
         yield failure(target, describe(error))
         return

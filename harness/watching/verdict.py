@@ -3,8 +3,9 @@
 import math
 
 from ..core.causes import Finding, one_per_cause
-from ..core.clause import Broken, Clause, NotRun
+from ..core.clause import Clause
 from ..judging.clauses import training_clauses
+from ..judging.running import outcome_of
 from ..reports.data import Data
 from ..reports.report import Aspect, Outcome, Report
 from ..reports.wording import count
@@ -30,20 +31,9 @@ def judge_run(name: str, run: Run, trouble: str = "") -> Report:
 
 
 def _outcome(clause: Clause, run: Run, findings: list[Finding]) -> Outcome:
-    try:
-        if not run.steps:
-            raise NotRun("the run took no step")
-        clause.function(run)
-    except NotRun as reason:
-        return Outcome(clause.id, clause.statement, "not run", str(reason))
-    except Broken as broken:
-        for finding in broken.findings:
-            finding.clause = clause.id
-        findings += broken.findings
-        is_fault = any(finding.severity == "fault" for finding in broken.findings)
-        detail = str(broken) if is_fault else f"it does not hold, which may be meant. {broken}"
-        return Outcome(clause.id, clause.statement, "failed" if is_fault else "not run", detail)
-    return Outcome(clause.id, clause.statement, "passed")
+    if not run.steps:
+        return Outcome(clause.id, clause.statement, "not run", "the run took no step")
+    return outcome_of(clause, run, findings)
 
 
 def _measures(step: Step) -> Data:

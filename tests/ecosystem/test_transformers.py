@@ -1,6 +1,7 @@
 """Hugging Face transformers: correct code of many hands, on which check() must raise no alarm."""
 
 import pytest
+import torch
 import transformers as hf
 
 from transformer_spec import check
@@ -80,3 +81,13 @@ def test_t5_deviates_only_by_its_missing_scale():
 
 def test_pretrained_distilgpt2_is_accepted():
     check(hf.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")).assert_conforms()
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3_text", "qwen3_moe", "mixtral"])
+def test_a_folder_with_only_the_configuration_of_a_large_model(name, tmp_path):
+    config = hf.AutoConfig.for_model(name)
+    with torch.device("meta"):
+        config.architectures = [type(hf.AutoModelForCausalLM.from_config(config)).__name__]
+    config.save_pretrained(tmp_path)
+    report = check(tmp_path)
+    assert report.verdict == "variant" and "a narrow copy" in str(report), report

@@ -232,3 +232,42 @@ def test_a_class_and_a_path_are_checked_as_by_the_command():
     assert not check("absent.py") and "There is no file" in str(check("absent.py"))
     with pytest.raises(TypeError, match="call cannot reach"):
         check("absent.py", call=print)
+
+
+class Scaled(Layer):
+    def __init__(self, attention=None, residual=1):
+        super().__init__(attention)
+        self.first, self.second, self.residual = (
+            nn.Parameter(torch.ones(D)),
+            nn.Parameter(torch.ones(1, 1, D)),
+            residual,
+        )
+
+    def forward(self, x):
+        x = x + self.first * self.attention(self.a(x))
+        return self.residual * x + self.ff(self.b(x)) * self.second
+
+
+class Unscaled(Attention):
+    def scores(self, q, k):
+        return q @ k.mT
+
+
+def test_a_gain_after_each_sublayer_is_a_design_and_hides_no_fault():
+    for module in Scaled(), Model(lambda: Scaled(Attention(causal=True))):
+        assert [each.id for each in check(module).findings] == ["wiring.layer-scale"]
+    assert {each.id for each in check(Scaled(Unscaled())).findings} == {"wiring.layer-scale", "attention.scale"}
+    assert check(Scaled(residual=0)).verdict == "deviates"
+
+
+class Noisy(Layer):
+    def __init__(self, is_used):
+        super().__init__()
+        self.spread, self.is_used = nn.Parameter(torch.ones(D)), is_used
+
+    def forward(self, x):
+        return super().forward(x + self.spread * torch.randn_like(x) if self.training and self.is_used else x)
+
+
+def test_a_weight_that_serves_only_in_training_is_not_unused():
+    assert check(Noisy(True)) and [each.id for each in check(Noisy(False)).findings] == ["parameters.unused"]

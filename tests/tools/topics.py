@@ -15,6 +15,7 @@ TITLES = {
     "declared": "What a module declares",
     "precision": "Calls, parameters and gradients",
     "model": "Whole models",
+    "kernel": "Attention kernels",
     "run": "Training runs",
     "names": "The tutorial's interface",
     "head": "The tutorial's model",

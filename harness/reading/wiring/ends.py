@@ -146,7 +146,11 @@ def exit_of(trace: Trace, fronts: Mapping[str, Front]) -> Node | None:
             value = canonical(node, cuts.flow.sizes)
             candidates += [(node, value)] if value is not None and value.shape[-1] == fronts["x"].width else []
     after_all = (node for node, value in candidates if body[-1] in cuts.origins[node] and cuts.mix(node, value))
-    return next(after_all, candidates[0][0] if candidates else None)
+    exit = next(after_all, candidates[0][0] if candidates else None)
+    if exit and not isinstance(body[-1], NormCut) and len(cuts.origins[exit]) == 1:  # a gain may precede its sum
+        sums = [node for node, _ in candidates if node.index > exit.index and cuts.origins[node] > {body[-1]}]
+        return [exit, *sums][-1]
+    return exit
 
 
 def _layers(cuts: Cuts, width: int) -> list[Cut]:

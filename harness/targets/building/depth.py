@@ -25,7 +25,7 @@ def kinds_of_layer(module: nn.Module) -> set[object] | None:
             if node.streams and (layer := next(filter(f"{node.place.path}.".startswith, layers), None)):
                 calls[layer].add(_call(node))
         outermost = [path for path in layers if next(filter(path.startswith, layers)) == path]
-        return {(frozenset(calls[path]), _settings(layers[path])) for path in outermost}
+        return {(frozenset(calls[path]), settings_of(layers[path])) for path in outermost}
     return None
 
 
@@ -36,7 +36,7 @@ def _call(node: Node) -> object:
     return node.op, node.place.line, repr(mapped(arguments, int, lambda each: each is True)), repr(constants)
 
 
-def _settings(layer: nn.Module) -> object:
+def settings_of(layer: nn.Module) -> frozenset[tuple[str, str, object]]:
     """A window longer than the traced input shows only here."""
     values = [(type(each).__name__, *item) for each in layer.modules() for item in vars(each).items()]
     plain = (bool, int, float, str, type(None))

@@ -44,6 +44,11 @@ class Scale:
             return self.absent["width"]
         if value is ... or (owner.is_config and meant in ESSENTIAL and (value is None or _is_int(value, -1))):
             return self.absent.get(meant, self.absent["width"])
+        return self.of(name, value)
+
+    def of(self, name: str, value: Any) -> Any:
+        """What takes the place of a value that is there."""
+        meant = self.meanings.get(name, "")
         if meant == "device" and "cuda" in str(value):
             return "cpu"
         if isinstance(value, list | tuple) and self.sizes.get(("layers", len(value)), len(value)) < len(value):

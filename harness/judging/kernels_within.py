@@ -1,0 +1,180 @@
+"""Kernels inside a module. Each is held to torch by itself, and torch then stands in for it while the rest is read."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
+from types import CodeType, FunctionType
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..calling.calls import Uncallable, find_calls
+from ..calling.hints import Hints
+from ..calling.kernel import Kernel, Problem, canonical, laid_out, scale_of, visible
+from ..calling.kernel_search import signature_of, takes_qkv
+from ..core.causes import Place, one_per_cause
+from ..reports.report import Aspect, Report
+from ..tracing.borrow import borrow
+from ..tracing.ops import PLUMBING, REFUSALS, leaves
+from .kernel import at_rest, is_in_one_piece, judge_kernel, kernel_of
+
+LAYOUTS = {4: ("b h l d", "b l h d"), 3: ("bh l d",)}
+# The module decides these, and may never pass a view or another shape.
+LEFT_TO_THE_MODULE = (
+    "scale",
+    "any-shape",
+    "grouped-keys",
+    "unequal-lengths",
+    "strides",
+    "leaves-no-trace",
+    "half-precision",
+)
+PLAIN = bool, int, float, str, type(None)
+
+
+@dataclass(frozen=True)
+class Site:
+    """A function that the module's code calls by name."""
+
+    owner: Any  # a namespace, a module or an autograd.Function
+    name: str
+    function: Callable[..., Any]
+
+    def replaced(self, by: Callable[..., Any]) -> contextlib.AbstractContextManager[Any]:
+        new = partial(by, self)
+        if isinstance(self.owner, type):
+            return mock.patch.object(self.owner, self.name, new)
+        return _set(self.owner if isinstance(self.owner, dict) else vars(self.owner), self.name, new)
+
+    def use(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Hashable, list[Tensor], dict[str, Any]] | None:
+        """What tells one way of calling it from another, with its Q, K and V and its other arguments."""
+        given = signature_of(self.function).bind(*args, **kwargs).arguments
+        tensors, options = [*given.values()][:3], dict([*given.items()][3:])
+        if [*leaves(options)] or not all(isinstance(each, Tensor) and each.ndim in LAYOUTS for each in tensors):
+            return None
+        own = vars(self.owner).items() if isinstance(self.owner, nn.Module) else ()
+        settings = [(name, value) for name, value in own if isinstance(value, PLAIN) and name != "training"]
+        code = getattr(self.function, "__func__", self.function)
+        return (code, repr(options), repr(settings), tensors[0].ndim, tensors[0].size(-1)), tensors, options
+
+
+@contextlib.contextmanager
+def _set(namespace: dict[str, Any], name: str, value: Any) -> Iterator[None]:
+    before = {name: namespace[name]} if name in namespace else {}
+    namespace[name] = value
+    try:
+        yield
+    finally:
+        del namespace[name]
+        namespace.update(before)
+
+
+@dataclass
+class Kernels:
+    sites: list[Site]
+    seen: dict[Hashable, tuple[Site, dict[str, Any], int, int]] = field(default_factory=dict)
+    read: dict[Hashable, Kernel] = field(default_factory=dict)
+
+    @contextlib.contextmanager
+    def intercepted(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for site in self.sites:
+                stack.enter_context(site.replaced(self._called))
+            yield
+
+    def _called(self, site: Site, /, *args: Any, **kwargs: Any) -> Any:
+        if use := site.use(args, kwargs):
+            key, (q, k, v), options = use
+            self.seen.setdefault(key, (site, options, q.ndim, q.size(-1)))
+            if key in self.read and q.shape == k.shape == v.shape:
+                return _by_torch(self.read[key], q, k, v)
+        return site.function(*args, **kwargs)
+
+    def examined(self, module: nn.Module, hints: Hints) -> list[Report]:
+        """A report on each way in which one is called, unless its steps can be read as they are."""
+        if self.sites:
+            with contextlib.suppress(Uncallable, *REFUSALS), self.intercepted(), borrow(module) as borrowed:
+                next(find_calls(borrowed, hints))
+        with at_rest(module):
+            return [*self._reports()]
+
+    def _reports(self) -> Iterator[Report]:
+        for key, (site, options, rank, width) in self.seen.items():
+            kernel = kernel_of(partial(_with_options, site.function, options), LAYOUTS[rank], width)
+            if kernel and not is_in_one_piece(kernel):
+                self.read[key] = kernel
+                left_out = [f"kernel.{each}" for each in LEFT_TO_THE_MODULE]
+                yield judge_kernel(site.name, kernel, place_of_function(site.function), left_out)
+
+
+def _with_options(function: Callable[..., Any], options: dict[str, Any], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    signature = signature_of(function)
+    bound = inspect.BoundArguments(signature, dict(zip(signature.parameters, (q, k, v), strict=False)) | options)
+    result = function(*bound.args, **bound.kwargs)
+    if not isinstance(result, Tensor):
+        raise TypeError("torch could not stand in for its further results")
+    return result
+
+
+def _by_torch(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    q, k, v = (canonical(each, kernel.layout, 1, len(each)) for each in (q, k, v))
+    problem = Problem(q, k, v)
+    seen, scale = visible(problem, kernel.meaning), scale_of(problem, kernel.meaning)
+    return laid_out(F.scaled_dot_product_attention(q, k, v, seen, scale=scale), kernel.layout).contiguous()
+
+
+def place_of_function(function: Callable[..., Any]) -> Place:
+    owner = getattr(function, "__self__", None)
+    function = owner.forward if isinstance(owner, type) else getattr(function, "forward", function)  # type: ignore[attr-defined]
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return Place("", code.co_filename, code.co_firstlineno) if code else Place()
+
+
+def kernels_in(module: nn.Module) -> Kernels:
+    sites = {(id(site.owner), site.name): site for each in module.modules() for site in _sites(each)}
+    sites.pop((id(module), "forward"), None)
+    return Kernels([site for site in sites.values() if takes_qkv(site.function)])
+
+
+def _sites(module: nn.Module) -> Iterator[Site]:
+    """Its own methods, and the functions that they name. One that holds weights is more than a kernel."""
+    methods = {name: each for kind in type(module).__mro__[::-1] for name, each in vars(kind).items()}
+    own = {name: each for name, each in methods.items() if isinstance(each, FunctionType)}
+    for name, method in own.items():
+        if method.__code__.co_filename.startswith(PLUMBING):
+            continue
+        if name != "forward" or next(module.parameters(), None) is None:
+            yield Site(module, name, getattr(module, name))
+        for used in _names(method.__code__):
+            value = method.__globals__.get(used)
+            if isinstance(value, type) and issubclass(value, torch.autograd.Function):
+                yield Site(value, "apply", value.apply)
+            elif callable(value) and not isinstance(value, type | nn.Module):
+                yield Site(method.__globals__, used, value)
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in (each for each in code.co_consts if isinstance(each, CodeType)):
+        yield from _names(inner)
+
+
+def joined(report: Report, kernels: list[Report]) -> Report:
+    """With what was found of its kernels. A clause's worst outcome counts."""
+    outcomes = sorted((each for kernel in kernels for each in kernel.clauses), key=lambda each: each.status == "failed")
+    findings = [each for kernel in kernels for each in kernel.findings]
+    faults = [each.id for each in findings if each.severity == "fault"]
+    aspect = Aspect("Kernel", "fails" if faults else "holds", faults or [*dict.fromkeys(each.name for each in kernels)])
+    return replace(
+        report,
+        findings=one_per_cause([*findings, *report.findings]),
+        clauses=[*report.clauses, *{each.id: each for each in outcomes}.values()],
+        aspects=[*report.aspects, aspect],
+    )
