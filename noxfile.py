@@ -104,6 +104,12 @@ def docs(session):
 
 
 @nox.session
+def picture(session):
+    """Remake docs/report.png from the real page, with the chromium on PATH."""
+    python(session, "-m", "tools.picture", needs="playwright")
+
+
+@nox.session
 def faults(session):
     """Which clause catches each fault of the catalogue."""
     python(session, "-m", "catalogue", *session.posargs)

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 from transformer_spec.cli import app
 
 ROOT = Path(__file__).parents[2]
-WITH_EXAMPLES = "check", "commands", "marking", "model", "modern", "porting", "refactor", "reports", "usage"
+WITH_EXAMPLES = "check ci commands kernels marking model modern porting refactor reports usage watch".split()
 PAGES = [ROOT / "README.md", *(ROOT / "docs" / f"{name}.md" for name in WITH_EXAMPLES)]
 
 
