@@ -44,10 +44,10 @@ def load(target: str, most: int | None = None) -> "nn.Module":
     source = {"revision": revision or "main", "trust_remote_code": False}
     try:
         config = transformers.AutoConfig.from_pretrained(name, **source)
-        if most is not None:
-            empty = _without_values(config)
-            if empty.num_parameters() > most or (os.path.isdir(name) and not _has_weights(Path(name))):
-                return cast("nn.Module", empty)
+        if most is not None and (empty := _without_values(config)) is not None:
+            size = sum(each.numel() for each in empty.parameters())
+            if size > most or (os.path.isdir(name) and not _has_weights(Path(name))):
+                return empty
         _require_safetensors(name, source["revision"])
         model, loading = _class_of(config).from_pretrained(
             name, config=config, use_safetensors=True, output_loading_info=True, **source
@@ -66,12 +66,14 @@ def load(target: str, most: int | None = None) -> "nn.Module":
     return module
 
 
-def _without_values(config: Any) -> Any:
+def _without_values(config: Any) -> "nn.Module | None":
+    """None if it cannot be built so. Loading it then works, or says why not."""
     import torch
 
-    kind = _class_of(config)
-    with torch.device("meta"):
-        return getattr(kind, "from_config", kind)(copy.deepcopy(config))
+    with contextlib.suppress(Exception), torch.device("meta"):
+        kind = _class_of(config)
+        return cast("nn.Module", getattr(kind, "from_config", kind)(copy.deepcopy(config)))
+    return None
 
 
 def _of_no_other_head(model: Any, names: Collection[str]) -> list[str]:

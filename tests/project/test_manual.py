@@ -40,7 +40,7 @@ def test_the_examples_run(page, capsys):
                 printed = capsys.readouterr().out
             else:
                 result = CliRunner().invoke(app, arguments)
-                assert result.exit_code == bool(re.search(" deviates | differs |Fix: ", shown)), result.output
+                assert result.exit_code == bool(re.search(r" deviates | differs |Fix: |\.py:\d+: ", shown)), result.output
                 printed = result.output
             assert shown.strip() in printed
 
