@@ -42,7 +42,7 @@ def check(
             raise TypeError(f"{given[0]} cannot reach the process in which {module} is checked; pass the module itself")
         return Reports.of(check_target(os.fspath(module), Run(hints, TIMEOUT)))
     whole = build(module, hints).module if isinstance(module, type) else module
-    narrow = None if example else narrowed(whole)
+    narrow = narrowed(whole) if example is None else None
     report = runner.check(narrow.module if narrow else whole, **hints, **live)
     report.aspects += [Aspect("Judged", "", [narrow.call or ""])] if narrow else []
     for message in report.warnings:

@@ -119,7 +119,6 @@ def pull_of_keys(subject, case):
     why="A bias that follows the query alone cancels in the softmax, and leaves the model blind to order.",
     met_in="modern/attention.py:rotate",
     kinds=("attention", *ENCODERS, *MODEL),
-    needs=[Need.DOUBT, Need.SLOTS],
 )
 def test_the_order_of_earlier_keys_counts(subject, case):
     """Where the first attention is given positions, its last query can tell the first key from the second."""

@@ -59,15 +59,17 @@ def find_kernel(function: Callable[..., Any], layouts: tuple[str, ...] = LAYOUTS
     roles = {each.name: role for each in rest if (role := _role(each.name))}
     if any(each.default is each.empty and each.name not in roles for each in rest):
         return None
-    blind = None
+    ran = []
     for kernel, problem, output in _calls_that_run(Kernel(function, signature, roles), layouts, width):
         for is_causal, scale in itertools.product((False, True), SCALES):
             meant = replace(kernel, meaning=Meaning(is_causal, scale))
             if (gap := difference(output, meant.expected(problem))) < 0.1 and gap <= meant.tolerance(problem):
                 return meant
-        with contextlib.suppress(*REFUSALS):
-            blind = blind or (kernel if ignores_scores(kernel, problem) else None)
-    return blind
+        ran.append((kernel, problem))
+    with contextlib.suppress(*REFUSALS):  # under a wrong layout its length may be 1, so every call must agree
+        if ran and not width and all(ignores_scores(*each) for each in ran):
+            return ran[0][0]
+    return None
 
 
 def ignores_scores(kernel: Kernel, problem: Problem) -> bool:

@@ -44,7 +44,7 @@ class Settings:
         """A flag goes before the file, and what either allows is allowed."""
         own = self.hints.get(_from(Path(), target), {})
         allow = dict.fromkeys([*self.allow, *own.get("allow", ()), *flags.get("allow", ())])
-        return flags | own | {name: value for name, value in flags.items() if value is not None} | {"allow": [*allow]}
+        return flags | own | {name: value for name, value in flags.items() if value is not None} | {"allow": (*allow,)}
 
     def without_idle_warnings(self, report: Data) -> Data:
         """What the whole project allows need not be found in each of its modules."""

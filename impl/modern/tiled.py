@@ -52,7 +52,7 @@ def tiled_attention(
 def blocked_pairs(queries: Tensor, keys: Tensor, causal: bool, window: int | None, starts: Tensor | None) -> Tensor:
     """[query, key], from their positions in the whole input."""
     hidden = (keys > queries) & causal
-    if window is not None:
+    if window:
         hidden |= (queries - keys).abs() >= window
     if starts is not None:
         hidden |= torch.bucketize(queries, starts, right=True) != torch.bucketize(keys, starts, right=True)

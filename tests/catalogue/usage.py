@@ -125,7 +125,7 @@ class SentencesPrintedSwapped(Demo):
         super().show(translation, words)
 
 
-@fault("decoding.prints-on-any-console")
+@fault("greedy.prints-on-any-console")
 class ChineseDroppedFromThePrint(Demo):
     """What the console cannot encode is left out."""
 

@@ -35,7 +35,7 @@ def test_the_targets_and_their_hints_come_from_the_nearest_pyproject(write, chec
     )
     monkeypatch.chdir("src")
     assert [each["target"] for each in reports()] == ["a.py:Attention", os.path.join("..", "b.py:Attention")]
-    expected = [(None, None, ["attention.scale"]), (2, 0, ["attention.scale", "norm.x"])]
+    expected = [(None, None, ("attention.scale",)), (2, 0, ("attention.scale", "norm.x"))]
     assert [(given["heads"], given["pad_id"], given["allow"]) for _, given in checked] == expected
     reports("../b.py:Attention", "--heads", "4")
     assert len(checked) == 3 and (checked[-1][1]["heads"], checked[-1][1]["pad_id"]) == (4, 0)

@@ -12,7 +12,20 @@ from typer.testing import CliRunner
 from transformer_spec.cli import app
 
 ROOT = Path(__file__).parents[2]
-WITH_EXAMPLES = "check ci commands kernels marking model modern porting refactor reports usage watch".split()
+WITH_EXAMPLES = [
+    "check",
+    "ci",
+    "commands",
+    "kernels",
+    "marking",
+    "model",
+    "modern",
+    "porting",
+    "refactor",
+    "reports",
+    "usage",
+    "watch",
+]
 PAGES = [ROOT / "README.md", *(ROOT / "docs" / f"{name}.md" for name in WITH_EXAMPLES)]
 
 
@@ -40,7 +53,9 @@ def test_the_examples_run(page, capsys):
                 printed = capsys.readouterr().out
             else:
                 result = CliRunner().invoke(app, arguments)
-                assert result.exit_code == bool(re.search(r" deviates | differs |Fix: |\.py:\d+: ", shown)), result.output
+                assert result.exit_code == bool(re.search(r" deviates | differs |Fix: |\.py:\d+: ", shown)), (
+                    result.output
+                )
                 printed = result.output
             assert shown.strip() in printed
 

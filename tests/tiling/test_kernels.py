@@ -102,3 +102,10 @@ def test_a_kernel_inside_a_model(kernel, found, monkeypatch):
     report = check(plain.Model(lambda: plain.Layer(Tiled())))
     assert [*dict(faults(report))] == found and bool(report) != bool(found), report
     assert flash is kernel
+
+
+def test_a_helper_that_is_no_kernel_carries_no_blame_under_a_guessed_layout():
+    def capped(q, k, v):
+        return (q @ k.mT).tanh().softmax(-1) @ v
+
+    assert "kernel.ignores-the-scores" not in dict(faults(check(capped)))

@@ -113,7 +113,7 @@ def test_a_step_of_one_word_builds_no_mask_and_projects_no_source(impl):
     assert (masks, projections) == ([True, True, False, False], [5])
 
 
-@clause("decoding.prints-on-any-console", source="tutorial §2.4")
+@clause("greedy.prints-on-any-console", source="tutorial §2.4")
 def test_a_console_without_chinese_gets_escapes(impl):
     """`translate` spells out what the console cannot encode, and does not raise."""
     english, chinese = impl.Dictionary(impl.en_dict), impl.Dictionary(impl.cn_dict)

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -140,7 +141,9 @@ def test_a_script_that_runs_out_of_time_is_unchecked(write):
 def test_ctrl_c_leaves_no_process_behind(write):
     child = "subprocess.Popen([sys.executable, '-c', 'import time; time.sleep(600)'])"
     text = f"import os, subprocess, sys, time\nprint(os.getpid(), {child}.pid, file=sys.stderr)\ntime.sleep(600)"
-    with subprocess.Popen([*COMMAND, "watch", write("train.py", text)], stderr=subprocess.PIPE, text=True) as command:
+    listening = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a job in the background ignores it
+    arguments = [*COMMAND, "watch", "--timeout", "90", write("train.py", text)]
+    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True, preexec_fn=listening) as command:
         started = next(line for line in command.stderr if line[:1].isdigit()).split()
         command.send_signal(signal.SIGINT)
         command.wait(60)
