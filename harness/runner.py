@@ -16,13 +16,13 @@ from .core.causes import UNCALLABLE, UNREADABLE
 from .core.weights import members
 from .judging.clauses import clauses as clauses
 from .judging.failures import CRASH
-from .judging.kernel import at_rest, is_in_one_piece, judge_kernel, kernel_of
+from .judging.kernel import is_in_one_piece, judge_kernel, kernel_of
 from .judging.kernels_within import joined, kernels_in, place_of_function
 from .judging.verdict import judge, judge_alone, judge_uncallable, unread, waive, with_given_call
 from .reading.alone.read import read_alone
 from .reports.report import Report
 from .reports.waivers import waived_everywhere
-from .tracing.borrow import borrow
+from .tracing.borrow import at_rest, borrow
 from .tracing.exclusive import exclusive
 from .tracing.ops import REFUSALS, describe, place_of
 from .tracing.wrappers import unwrapped

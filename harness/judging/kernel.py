@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import nn
 
 from ..calling.kernel import LAYOUTS, Kernel, Problem
 from ..calling.kernel_search import find_kernel
@@ -19,7 +18,6 @@ from ..laws.kernels import OWN_WINDOW, UNREAD, error_of, first_wrong, problems
 from ..reports.report import Aspect, Outcome, Report
 from ..tracing.ops import PRODUCTS, REFUSALS
 from ..tracing.standins import standing_in
-from ..tracing.state import containers_of, snapshot
 from ..tracing.trace import Recorder
 from .clauses import kernel_clauses
 from .running import outcome_of
@@ -40,17 +38,6 @@ def unobserved() -> Iterator[None]:
         for each in *quiet, torch.random.fork_rng([]), torch.inference_mode(False), torch.enable_grad(), standing_in():
             stack.enter_context(each)
         yield
-
-
-@contextlib.contextmanager
-def at_rest(module: nn.Module) -> Iterator[None]:
-    """In eval mode, and afterwards with the attributes that it had."""
-    restore = snapshot(containers_of(module))
-    try:
-        module.eval()
-        yield
-    finally:
-        restore()
 
 
 def kernel_of(function: Callable[..., Any], layouts: tuple[str, ...] = LAYOUTS, width: int = 0) -> Kernel | None:
@@ -110,11 +97,11 @@ def judge_kernel(name: str, kernel: Kernel, place: Place, left_out: Collection[s
 
 def _unless_local(kernel: Kernel, finding: Finding) -> Finding:
     """Attention within blocks is a design, and a kernel that forgets the other tiles computes the same."""
-    if finding.clause != "kernel.any-length":
+    if finding.clause != "kernel.any-length" or kernel.takes("starts"):
         return finding
     for size in 4, 8, 16, 32, 64, 128:
         blocks = (replace(each, documents=(size,) * 3) for each in problems(kernel, [3 * size], causal=False))
         with contextlib.suppress(NotRun):
-            if not kernel.takes("starts") and not first_wrong(kernel, blocks):
+            if not first_wrong(kernel, blocks):
                 return UNREAD.seen(f"Its attention within blocks of {size}")
     return finding

@@ -19,9 +19,9 @@ from ..calling.kernel import Kernel, Problem, canonical, laid_out, scale_of, vis
 from ..calling.kernel_search import signature_of, takes_qkv
 from ..core.causes import Place, one_per_cause
 from ..reports.report import Aspect, Report
-from ..tracing.borrow import borrow
+from ..tracing.borrow import at_rest, borrow
 from ..tracing.ops import PLUMBING, REFUSALS, leaves
-from .kernel import at_rest, is_in_one_piece, judge_kernel, kernel_of
+from .kernel import is_in_one_piece, judge_kernel, kernel_of
 
 LAYOUTS = {4: ("b h l d", "b l h d"), 3: ("bh l d",)}
 # The module decides these, and may never pass a view or another shape.
@@ -99,9 +99,10 @@ class Kernels:
 
     def examined(self, module: nn.Module, hints: Hints) -> list[Report]:
         """A report on each way in which one is called, unless its steps can be read as they are."""
-        if self.sites:
-            with contextlib.suppress(Uncallable, *REFUSALS), self.intercepted(), borrow(module) as borrowed:
-                next(find_calls(borrowed, hints))
+        if not self.sites:
+            return []
+        with contextlib.suppress(Uncallable, *REFUSALS), self.intercepted(), borrow(module) as borrowed:
+            next(find_calls(borrowed, hints))
         with at_rest(module):
             return [*self._reports()]
 

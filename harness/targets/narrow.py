@@ -27,9 +27,10 @@ def narrowed(module: object) -> Built | None:
     with contextlib.suppress(*REFUSALS), silenced(), torch.random.fork_rng([]):
         if config is None or _outline(_on_meta(module, config)) != _outline(module):
             return None
+        kinds = _kinds(module)
         for depth in range(2, 1 + max(map(len, _stacks(module)), default=2)):
             small, changed = _smaller(config, depth)
-            if _kinds(trial := _on_meta(module, small)) == _kinds(module) and size_of(trial) <= PARAMETER_LIMIT:
+            if _kinds(trial := _on_meta(module, small)) == kinds and size_of(trial) <= PARAMETER_LIMIT:
                 torch.manual_seed(0)
                 with torch.device("cpu"):
                     made = type(module)(small)

@@ -162,6 +162,17 @@ def training(borrowed: Borrowed, fresh: bool = True) -> Iterator[None]:
         borrowed.reset()
 
 
+@contextlib.contextmanager
+def at_rest(module: nn.Module) -> Iterator[None]:
+    """In eval mode with its own tensors, and afterwards with the attributes that it had."""
+    restore = snapshot(containers_of(module))
+    try:
+        module.eval()
+        yield
+    finally:
+        restore()
+
+
 def _described(
     module: nn.Module,
     found: dict[str, nn.Module | nn.Parameter],

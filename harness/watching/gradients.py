@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..tracing.borrow import HALVES
 from .samples import digest, is_plain, sample
 
 SENTINELS = 6
-HALVES = torch.float16, torch.bfloat16
 
 
 @dataclass
@@ -26,8 +26,7 @@ class Held:
 
     @property
     def sentinels(self) -> list[Tensor]:
-        learning = [each for each in self.parameters if each.requires_grad and is_plain(each)]
-        return learning[:: len(learning) // SENTINELS + 1]
+        return few_of([each for each in self.parameters if each.requires_grad and is_plain(each)])
 
     def gradient_norm(self) -> float:
         gradients = [each.grad for each in self.parameters if each.grad is not None and is_plain(each.grad)]
@@ -39,6 +38,10 @@ class Held:
 
     def rate(self) -> float:
         return max(float(group.get("lr") or 0) for group in self.optimizer.param_groups)
+
+
+def few_of(parameters: list[Tensor]) -> list[Tensor]:
+    return parameters[:: len(parameters) // SENTINELS + 1]
 
 
 def size_of_gradients(parameters: list[Tensor]) -> float:

@@ -15,9 +15,10 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from ..tracing.borrow import HALVES
 from ..tracing.ops import leaves
 from . import surroundings
-from .gradients import HALVES, SENTINELS, Held, movement, size_of_gradients
+from .gradients import Held, few_of, movement, size_of_gradients
 from .passes import SIGNATURES, Call, Passes, observed
 from .record import Backward, Clip, Run, State, Step
 from .samples import alive, digest, is_plain, sample, users_line
@@ -108,8 +109,8 @@ class Observer:
         for module in (call.module for call in passes.calls):
             if not any(module in known.modules() for known in self.run.models):
                 self.run.models.append(module)
-        learning = [each for model in self.run.models for each in model.parameters() if each.requires_grad]
-        self._sentinels = self._sentinels or [*learning[:: len(learning) // SENTINELS + 1]]
+        learning = (each for model in self.run.models for each in model.parameters() if each.requires_grad)
+        self._sentinels = self._sentinels or few_of([*learning])
         for held in self._held.values():
             held.is_spent &= size_of_gradients(held.sentinels) != 0
         inputs = [each for call in passes.calls[:1] for each in leaves((call.args, call.kwargs)) if is_plain(each)]

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..tracing.borrow import at_rest
 from ..tracing.ops import mapped
-from ..tracing.state import containers_of, snapshot
 from ..tracing.wrappers import uncompiled
 from .passes import Call
 from .record import Replay
@@ -44,14 +44,11 @@ def replay_of(call: Call, classes: int) -> Replay:
 
 @contextlib.contextmanager
 def _undisturbed(module: nn.Module) -> Iterator[None]:
-    restore = snapshot(containers_of(module))
     buffers = {each: each.clone() for each in module.buffers()}
     try:
-        with torch.no_grad(), torch.random.fork_rng(), uncompiled(module):
+        with at_rest(module), torch.no_grad(), torch.random.fork_rng(), uncompiled(module):
             torch.manual_seed(0)
-            module.eval()
             yield
     finally:
-        restore()
         for buffer, value in buffers.items():
             buffer.data.copy_(value)
