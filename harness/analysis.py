@@ -9,13 +9,14 @@ from .calling.hints import Hints, stated_pad_ids
 from .core.causes import Finding
 from .core.evidence import Evidence
 from .core.usage import Usage
+from .laws.depth import confirm_depth
 from .laws.usage.examine import examine_usage, prepared
 from .reading.conditions.run import stress
 from .reading.crashes import is_deliberate
 from .reading.masks.causality import causality
 from .reading.masks.read import Masks, read_masks
 from .reading.observations import is_worth_probing, observations
-from .reading.sizes import size_faults, takes_any_length
+from .reading.sizes import lengths_to_try, size_faults, takes_any_length
 from .reading.wiring.choice import best_reading
 from .reading.wiring.reading import Reading
 from .tracing.borrow import Borrowed
@@ -40,12 +41,14 @@ def analyse(borrowed: Borrowed, hints: Hints, progress: Callable[[str], object] 
     hints = prepared(borrowed, with_halves_joined(borrowed.module, hints))
     reading = _reading(borrowed, hints)
     if not is_worth_probing(reading):
+        confirm_depth(borrowed, reading.convention, [])
         return Analysis(borrowed, hints, reading, tuple(reading.findings))
 
     progress("probing the masks")
     masks = read_masks(borrowed, reading, stated_pad_ids(borrowed.module, hints), hints.heads)
     reading = replace(reading, convention=masks.convention)
     any_length = takes_any_length(borrowed, reading.convention)
+    confirm_depth(borrowed, reading.convention, lengths_to_try(borrowed, 0) if any_length else [])
     seen = [*masks.findings, *causality(borrowed, reading, masks), *observations(borrowed, reading, hints)]
     seen += size_faults(borrowed, reading, any_length)
 
@@ -53,7 +56,8 @@ def analyse(borrowed: Borrowed, hints: Hints, progress: Callable[[str], object] 
     stressed = stress(borrowed, reading, masks, any_length, [*reading.findings, *seen])
 
     progress("trying the cache, the generation loop and the loss")
-    usage, of_usage = examine_usage(borrowed, reading.convention, hints)
+    with borrowed.at_full_depth():  # a cache has a place for each layer
+        usage, of_usage = examine_usage(borrowed, reading.convention, hints)
     findings = (*stressed.reading.findings, *seen, *stressed.findings, *of_usage.findings)
     evidence = Evidence(not_exercised=stressed.not_exercised), of_usage
     return Analysis(

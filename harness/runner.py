@@ -18,11 +18,12 @@ from .judging.clauses import clauses as clauses
 from .judging.failures import CRASH
 from .judging.kernel import is_in_one_piece, judge_kernel, kernel_of
 from .judging.kernels_within import joined, kernels_in, place_of_function
-from .judging.verdict import judge, judge_alone, judge_uncallable, unread, waive, with_given_call
+from .judging.verdict import judge, judge_alone, judge_uncallable, unread, waive, with_given_call, with_repeats
 from .reading.alone.read import read_alone
 from .reports.report import Report
 from .reports.waivers import waived_everywhere
 from .tracing.borrow import at_rest, borrow
+from .tracing.depth import Stack, Unlike, stacks_of, stood_for
 from .tracing.exclusive import exclusive
 from .tracing.ops import REFUSALS, describe, place_of
 from .tracing.wrappers import unwrapped
@@ -88,21 +89,41 @@ def _with_kernels(
 def _report(
     name: str, module: nn.Module, hints: Hints, allowed: list[str], progress: Callable[[str], object]
 ) -> Report:
-    if (size := size_of(module)) > PARAMETER_LIMIT:
+    """Of layers that repeat, the first ones are enough, once the others are seen to compute the same."""
+    if stacks := stacks_of(module):
+        with contextlib.suppress(Unlike):
+            return with_repeats(_at_depth(name, module, stacks, hints, allowed, progress), stacks)
+    return _at_depth(name, module, [], hints, allowed, progress)
+
+
+def _at_depth(
+    name: str,
+    module: nn.Module,
+    stacks: list[Stack],
+    hints: Hints,
+    allowed: list[str],
+    progress: Callable[[str], object],
+) -> Report:
+    if (size := size_of(module, stacks)) > PARAMETER_LIMIT:
         why = f"it has {size:,} parameters, and the limit is {PARAMETER_LIMIT:,}; build a smaller one"
         return unread(name, [UNREADABLE.seen(why)])
     try:
-        with borrow(materialised(module, hints)) as borrowed:
-            if alone := read_alone(borrowed, hints):
+        usable = materialised(module, hints)
+        if stacks and usable is not module:
+            raise Unlike
+        with borrow(usable, stacks=stacks) as borrowed:
+            if not stacks and (alone := read_alone(borrowed, hints)):
                 return judge_alone(name, borrowed, alone, allowed)
             try:
                 report = judge(name, analyse(borrowed, hints, progress), allowed, progress)
-            except Uncallable as failure:
-                report = judge_uncallable(name, borrowed, failure)
             except BadHint:
                 raise
             except REFUSALS as error:
-                report = _crashed(name, error)
+                if stacks:
+                    raise Unlike from None
+                report = (
+                    judge_uncallable(name, borrowed, error) if isinstance(error, Uncallable) else _crashed(name, error)
+                )
             return with_given_call(report, borrowed, hints, progress)
     except BadHint:
         raise
@@ -116,9 +137,11 @@ def _crashed(name: str, error: BaseException) -> Report:
     return unread(name, [CRASH.seen(describe(error), "", [place_of(error)])])
 
 
-def size_of(module: nn.Module) -> int:
+def size_of(module: nn.Module, stacks: Iterable[Stack] = ()) -> int:
+    """Without the layers that the `stacks` leave out."""
+    left_out = stood_for(stacks)
     parameters = (each for each in members(module).values() if isinstance(each, nn.Parameter))
-    return sum(each.numel() for each in parameters if not nn.parameter.is_lazy(each))
+    return sum(each.numel() for each in parameters if not (nn.parameter.is_lazy(each) or each in left_out))
 
 
 def name_of(target: object) -> str:

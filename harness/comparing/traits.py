@@ -144,7 +144,10 @@ def _place(part: Part, *causes: Cause) -> Place:
 def _wiring(reading: Reading) -> Iterator[Trait]:
     assert reading.wiring
     for side, walk in reading.wiring.walks.items():
-        layers, place = sum(part.sort is Sort.FF for part in walk.sublayers), _place(walk.sublayers[0])
+        layers, place = (
+            sum(reading.count(part) for part in walk.sublayers if part.sort is Sort.FF),
+            _place(walk.sublayers[0]),
+        )
         yield Trait(f"{side} layers", layers, count(layers, "layer"), Place(), True)
         if any(walk.own_norm.values()):
             words = f"its norms {'before the sublayers' if walk.norm_first else 'after the residual sums'}"

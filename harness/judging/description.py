@@ -8,7 +8,7 @@ from ..calling.hints import stated
 from ..core.case import SITES
 from ..reading.masks.causality import is_causal
 from ..reading.parts.attention.cut import AttentionCut
-from ..reading.parts.part import Part, Sort
+from ..reading.parts.part import Sort
 from ..reading.wiring.blocks import Walk
 from ..reading.wiring.reading import Reading
 from .subjects import Subjects
@@ -60,7 +60,7 @@ def model_card(reading: Reading) -> dict[str, str]:
             card[topic] = "; ".join(dict.fromkeys([*filter(None, [card.get(topic)]), phrase]))
     topics = dict.fromkeys(topic for part in reading.parts for topic in part.found.facts if topic != "norm")
     for topic in sorted(topics, key=lambda topic: ORDER.index(topic) if topic in ORDER else len(ORDER)):
-        card[topic] = _by_layer(reading.parts, topic)
+        card[topic] = _by_layer(reading, topic)
     for encoding in reading.encodings.values():
         positions = encoding.positions
         if positions.fit:
@@ -110,7 +110,7 @@ def _call(reading: Reading) -> Iterator[str]:
 
 
 def _stack(reading: Reading, side: str, walk: Walk) -> Iterator[tuple[str, str]]:
-    layers = sum(part.sort is Sort.FF for part in walk.sublayers)
+    layers = sum(reading.count(part) for part in walk.sublayers if part.sort is Sort.FF)
     decoder_only = side == "encoder" and reading.convention.tokens and all(map(is_causal, reading.attentions))
     if layers:
         yield "layers", f"{layers} {f'{side} ' * (not decoder_only)}layer{'s' * (layers > 1)}"
@@ -126,8 +126,9 @@ def _stack(reading: Reading, side: str, walk: Walk) -> Iterator[tuple[str, str]]
     )
 
 
-def _by_layer(parts: list[Part], topic: str) -> str:
+def _by_layer(reading: Reading, topic: str) -> str:
     """Each phrase once, with the layers that it holds in if that is not all."""
+    parts = [part for part in reading.parts for _ in range(reading.count(part))]
     sorts = {part.sort for part in parts if topic in part.found.facts}
     said = [part.found.facts.get(topic) for part in parts if part.sort in sorts]
     phrases = []

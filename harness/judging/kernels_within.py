@@ -20,6 +20,7 @@ from ..calling.kernel_search import signature_of, takes_qkv
 from ..core.causes import Place, one_per_cause
 from ..reports.report import Aspect, Report
 from ..tracing.borrow import at_rest, borrow
+from ..tracing.depth import PLAIN, assigned
 from ..tracing.ops import PLUMBING, REFUSALS, leaves
 from .kernel import is_in_one_piece, judge_kernel, kernel_of
 
@@ -34,7 +35,6 @@ LEFT_TO_THE_MODULE = (
     "leaves-no-trace",
     "half-precision",
 )
-PLAIN = bool, int, float, str, type(None)
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Site:
         new = partial(by, self)
         if isinstance(self.owner, type):
             return mock.patch.object(self.owner, self.name, new)
-        return _set(self.owner if isinstance(self.owner, dict) else vars(self.owner), self.name, new)
+        return assigned(self.owner if isinstance(self.owner, dict) else vars(self.owner), self.name, new)
 
     def use(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -63,17 +63,6 @@ class Site:
         settings = [(name, value) for name, value in own if isinstance(value, PLAIN) and name != "training"]
         code = getattr(self.function, "__func__", self.function)
         return (code, repr(options), repr(settings), tensors[0].ndim, tensors[0].size(-1)), tensors, options
-
-
-@contextlib.contextmanager
-def _set(namespace: dict[str, Any], name: str, value: Any) -> Iterator[None]:
-    before = {name: namespace[name]} if name in namespace else {}
-    namespace[name] = value
-    try:
-        yield
-    finally:
-        del namespace[name]
-        namespace.update(before)
 
 
 @dataclass

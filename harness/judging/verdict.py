@@ -1,6 +1,6 @@
 """Run the clauses on an analysed module, and give one finding for each cause."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import cache
 
@@ -17,6 +17,7 @@ from ..reading.masks.causes import UNREAD
 from ..reading.subject import widened
 from ..reports.report import Aspect, Outcome, Report
 from ..tracing.borrow import Borrowed
+from ..tracing.depth import Stack, repeats_of
 from ..tracing.ops import describe, place_of
 from .aspects import aspects
 from .clauses import clauses
@@ -99,6 +100,15 @@ def with_given_call(report: Report, borrowed: Borrowed, hints: Hints, progress: 
     )
     facts = {each.name: each.details for each in report.aspects if each.name == "Arithmetic"}
     return replace(report, findings=findings, clauses=outcomes, aspects=[*aspects(outcomes, findings, facts)])
+
+
+def with_repeats(report: Report, stacks: Sequence[Stack]) -> Report:
+    """What was found in a layer holds in those that it stands for."""
+    for finding in report.findings:
+        repeats = (replace(each, path=path) for each in finding.places for path in repeats_of(stacks, each.path))
+        finding.places = [*dict.fromkeys([*finding.places, *repeats])]
+    read = ", ".join(f"{each.kept} of the {len(each.layers)} layers of {each.path}" for each in stacks)
+    return replace(report, aspects=[*report.aspects, Aspect("Judged", "", [read, "the others compute the same"])])
 
 
 def judge_uncallable(name: str, borrowed: Borrowed, failure: Uncallable) -> Report:

@@ -3,16 +3,15 @@
 import contextlib
 import copy
 import dataclasses
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
 from ..runner import PARAMETER_LIMIT, size_of
+from ..tracing.depth import lists_in, settings_of
 from ..tracing.ops import REFUSALS
 from .build import Built
-from .building.depth import settings_of
 from .building.scale import Widths, scale
 from .loading.guard import silenced
 
@@ -56,26 +55,17 @@ def _outline(module: nn.Module) -> list[object]:
         shapes,
         patched,
         *((name, type(each)) for name, each in module.named_modules()),
-        *map(_kind, _layers(module)),
+        *map(settings_of, _stacks(module)),
     ]
 
 
-def _stacks(module: nn.Module) -> Iterator[nn.ModuleList]:
-    for child in module.children():
-        yield from [child] if isinstance(child, nn.ModuleList) else _stacks(child)
-
-
-def _layers(module: nn.Module) -> list[nn.Module]:
-    return [layer for stack in _stacks(module) for layer in stack.children()]
-
-
-def _kind(layer: nn.Module) -> object:
-    return frozenset(each for each in settings_of(layer) if each[1] != "training"), *map(type, layer.modules())
+def _stacks(module: nn.Module) -> list[list[nn.Module]]:
+    return [[*holder.children()] for *_, holder in lists_in(module) if isinstance(holder, nn.ModuleList)]
 
 
 def _kinds(module: nn.Module) -> list[int]:
     """How many kinds of layer each stack has."""
-    return [len({*map(_kind, stack.children())}) for stack in _stacks(module)]
+    return [len({*settings_of(stack)}) for stack in _stacks(module)]
 
 
 def _fields(config: Any) -> dict[str, Any]:

@@ -10,10 +10,10 @@ import io
 import random
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -23,6 +23,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ..core.oracle import reference_path
 from ..core.weights import members, randomise
 from .copies import Attributes, OnCpu, copies_of
+from .depth import Stack, stood_for
 from .exclusive import exclusive, raise_interrupt
 from .functions import announcing
 from .ops import DEFAULT_EPS, PRETENCE
@@ -71,6 +72,25 @@ class Borrowed:
     dtypes: dict[Tensor, torch.dtype]  # that each parameter came in
     attributes: Attributes
     format_1: bool = False
+    stacks: Sequence[Stack] = ()  # whose later layers are left out
+    left_out: dict[nn.Parameter, nn.Parameter] = field(
+        default_factory=dict
+    )  # their real parameters, with a kept one each
+
+    @contextlib.contextmanager
+    def at_full_depth(self) -> Iterator[None]:
+        """The layers that were left out are back, with the weights of those that stand for them."""
+        self.set_depths([len(stack.layers) for stack in self.stacks])
+        try:
+            yield
+        finally:
+            self.set_depths([stack.kept for stack in self.stacks])
+
+    def set_depths(self, depths: list[int]) -> None:
+        self.attributes.reset()
+        for stack, depth in zip(self.stacks, depths, strict=True):
+            stack.set_depth(depth)
+        self.attributes.keep()
 
     def randomise(self, seed: int) -> None:
         randomise(self.drawn, seed)
@@ -114,7 +134,7 @@ class Borrowed:
 
 
 @contextlib.contextmanager
-def borrow(module: nn.Module, format_1: bool = False) -> Iterator[Borrowed]:
+def borrow(module: nn.Module, format_1: bool = False, stacks: Sequence[Stack] = ()) -> Iterator[Borrowed]:
     """The module in eval mode and float64 on the CPU, working on copies of its tensors.
 
     With `format_1` it computes as in baselines of that format, where an eps that follows the dtype is float64's.
@@ -123,11 +143,12 @@ def borrow(module: nn.Module, format_1: bool = False) -> Iterator[Borrowed]:
     with calm(), uncompiled(module), stand_ins(module), contextlib.ExitStack() as stack:
         containers = containers_of(module)
         stack.callback(snapshot(containers))
-        found = members(module)
+        left_out = stood_for(stacks)
+        found = {name: each for name, each in members(module).items() if each not in left_out}
         own: list[Tensor] = [each for each in found.values() if isinstance(each, nn.Parameter) and _has_values(each)]
         plain = [each for each in held(containers, Tensor) if not isinstance(each, nn.Parameter) and _has_values(each)]
         borrowed = _described(module, found, own, plain, Attributes(containers))
-        borrowed.format_1 = format_1
+        borrowed.format_1, borrowed.stacks, borrowed.left_out = format_1, stacks, left_out
         # torch's rms_norm computes half precision in float32, and takes that eps.
         eps = torch.finfo(torch.float64 if borrowed.dtype == torch.float64 else torch.float32).eps
         stack.callback(DEFAULT_EPS.reset, DEFAULT_EPS.set(None if format_1 else eps))
@@ -138,7 +159,9 @@ def borrow(module: nn.Module, format_1: bool = False) -> Iterator[Borrowed]:
             stack.callback(_load, parameter, parameter.data, parameter.grad, parameter.requires_grad)
             _load(parameter, copies[id(parameter)], None, parameter.requires_grad or parameter.is_floating_point())
         generators = {id(each): copy.deepcopy(each) for each in held(containers, GENERATORS)}
-        exchange(containers, generators | {id(each): copies[id(each)] for each in plain})
+        aliases = {id(each): stand_in(kept, kept.data) for each, kept in left_out.items()}
+        exchange(containers, generators | aliases | {id(each): copies[id(each)] for each in plain})
+        borrowed.paths |= {id(each): name for name, each in members(module).items()} if stacks else {}
         for each in found.values():
             if isinstance(each, nn.Module):
                 _settle(each)
@@ -146,6 +169,7 @@ def borrow(module: nn.Module, format_1: bool = False) -> Iterator[Borrowed]:
         stack.enter_context(announcing())
         borrowed.attributes.originals = {copies[id(each)]: each for each in plain}
         borrowed.attributes.keep()
+        borrowed.set_depths([each.kept for each in stacks])
         yield borrowed
 
 

@@ -1,5 +1,6 @@
 """Read a module under one way of calling it: its ends, its parts and its positions."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from ...calling.convention import Convention
@@ -9,6 +10,7 @@ from ...calling.tokens import lookup
 from ...core.case import Case, Sizes
 from ...core.causes import NOTHING_KNOWN, UNREADABLE, Cause, Finding
 from ...tracing.borrow import Borrowed
+from ...tracing.depth import Stack, repeats_of
 from ...tracing.graph import Node, ancestors
 from ...tracing.trace import Call, Trace, traced
 from ..parts.attention.read import MISREAD
@@ -39,6 +41,11 @@ class Reading:
     encodings: dict[str, Encoding] = field(default_factory=dict)
     head: Found = Found()
     others: tuple[Finding, ...] = ()  # beyond those of the above
+    stacks: Sequence[Stack] = ()  # whose later layers were left out
+
+    def count(self, part: Part) -> int:
+        """The part, and those that it stands for."""
+        return 1 + len(repeats_of(self.stacks, part.path))
 
     @property
     def trace(self) -> Trace:
@@ -101,7 +108,7 @@ def read(borrowed: Borrowed, convention: Convention, hints: Hints) -> Reading:
         for stream, start in starts.items()
         if start and (front := front_of(whole, start, stream in convention.shapes))
     }
-    reading = Reading(convention, whole, dict(convention.widths), fronts)
+    reading = Reading(convention, whole, dict(convention.widths), fronts, stacks=borrowed.stacks)
     if any(map(is_product, whole.nodes)):
         return _read_layers(borrowed, reading)
     encoding = encodings.alone(

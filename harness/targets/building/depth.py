@@ -8,10 +8,10 @@ from torch import nn
 from ...calling.calls import Uncallable, find_calls
 from ...calling.hints import Hints
 from ...tracing.borrow import borrow
+from ...tracing.depth import settings_of
 from ...tracing.graph import Node
 from ...tracing.ops import REFUSALS, mapped
 from ...tracing.trace import traced
-from ..meanings import meaning
 
 
 def kinds_of_layer(module: nn.Module) -> set[object] | None:
@@ -25,7 +25,12 @@ def kinds_of_layer(module: nn.Module) -> set[object] | None:
             if node.streams and (layer := next(filter(f"{node.place.path}.".startswith, layers), None)):
                 calls[layer].add(_call(node))
         outermost = [path for path in layers if next(filter(path.startswith, layers)) == path]
-        return {(frozenset(calls[path]), settings_of(layers[path])) for path in outermost}
+        settings = {
+            layer: own
+            for _, each in lists
+            for layer, own in zip(each.children(), settings_of([*each.children()]), strict=True)
+        }
+        return {(frozenset(calls[path]), settings[layers[path]]) for path in outermost}
     return None
 
 
@@ -34,10 +39,3 @@ def _call(node: Node) -> object:
     arguments = mapped((node.args, node.kwargs), Node, lambda each: ...)
     constants = [each.value.tolist() for each in node.parents if not (each.streams or each.is_real or each.weighty)]
     return node.op, node.place.line, repr(mapped(arguments, int, lambda each: each is True)), repr(constants)
-
-
-def settings_of(layer: nn.Module) -> frozenset[tuple[str, str, object]]:
-    """A window longer than the traced input shows only here."""
-    values = [(type(each).__name__, *item) for each in layer.modules() for item in vars(each).items()]
-    plain = (bool, int, float, str, type(None))
-    return frozenset(each for each in values if isinstance(each[2], plain) and meaning(each[1]) != "index")
