@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -16,13 +17,16 @@ from .core.causes import UNCALLABLE, UNREADABLE
 from .core.weights import members
 from .judging.clauses import clauses as clauses
 from .judging.failures import CRASH
+from .judging.given import example_for, given_subject
 from .judging.kernel import is_in_one_piece, judge_kernel, kernel_of
 from .judging.kernels_within import joined, kernels_in, place_of_function
-from .judging.verdict import judge, judge_alone, judge_uncallable, unread, waive, with_given_call, with_repeats
+from .judging.layers import by_layers, is_unread, with_towers
+from .judging.verdict import judge, judge_alone, judge_given, judge_uncallable, unread, waive, with_laws, with_repeats
 from .reading.alone.read import read_alone
+from .reading.layers import Layer, Survey, survey
 from .reports.report import Report
 from .reports.waivers import waived_everywhere
-from .tracing.borrow import at_rest, borrow
+from .tracing.borrow import Borrowed, at_rest, borrow
 from .tracing.depth import Stack, Unlike, stacks_of, stood_for
 from .tracing.exclusive import exclusive
 from .tracing.ops import REFUSALS, describe, place_of
@@ -67,7 +71,7 @@ def _with_kernels(
 ) -> Report:
     """What computes attention tile by tile, or outside torch, has no steps to read. It is held to torch as a whole."""
     module = as_module(target)
-    read = partial(_report, name, module, hints, allowed, progress)
+    read = partial(_Job(name, hints, allowed, progress).with_towers, module)
     if not (size_of(module) or hints.call or hints.example or hints.kind) and takes_qkv(target):
         with at_rest(module):
             kernel, place = kernel_of(target), place_of_function(target)
@@ -86,51 +90,72 @@ def _with_kernels(
         return joined(read(), reports)
 
 
-def _report(
-    name: str, module: nn.Module, hints: Hints, allowed: list[str], progress: Callable[[str], object]
-) -> Report:
-    """Of layers that repeat, the first ones are enough, once the others are seen to compute the same."""
-    if stacks := stacks_of(module):
-        with contextlib.suppress(Unlike):
-            return with_repeats(_at_depth(name, module, stacks, hints, allowed, progress), stacks)
-    return _at_depth(name, module, [], hints, allowed, progress)
+@dataclass(frozen=True)
+class _Job:
+    name: str
+    hints: Hints
+    allowed: list[str]
+    progress: Callable[[str], object]
 
+    def report(self, module: nn.Module) -> Report:
+        """Of layers that repeat, the first ones are enough, once the others are seen to compute the same."""
+        if stacks := stacks_of(module):
+            with contextlib.suppress(Unlike):
+                return with_repeats(self._guarded(module, stacks), stacks)
+        return self._guarded(module, [])
 
-def _at_depth(
-    name: str,
-    module: nn.Module,
-    stacks: list[Stack],
-    hints: Hints,
-    allowed: list[str],
-    progress: Callable[[str], object],
-) -> Report:
-    if (size := size_of(module, stacks)) > PARAMETER_LIMIT:
-        why = f"it has {size:,} parameters, and the limit is {PARAMETER_LIMIT:,}; build a smaller one"
-        return unread(name, [UNREADABLE.seen(why)])
-    try:
-        usable = materialised(module, hints)
-        if stacks and usable is not module:
-            raise Unlike
-        with borrow(usable, stacks=stacks) as borrowed:
-            if not stacks and (alone := read_alone(borrowed, hints)):
-                return judge_alone(name, borrowed, alone, allowed)
-            try:
-                report = judge(name, analyse(borrowed, hints, progress), allowed, progress)
-            except BadHint:
-                raise
-            except REFUSALS as error:
-                if stacks:
-                    raise Unlike from None
-                report = (
-                    judge_uncallable(name, borrowed, error) if isinstance(error, Uncallable) else _crashed(name, error)
-                )
-            return with_given_call(report, borrowed, hints, progress)
-    except BadHint:
-        raise
-    except Uncallable as failure:
-        return unread(name, [UNCALLABLE.seen(describe(failure.error), "", [place_of(failure.error)])])
-    except REFUSALS as error:
-        return _crashed(name, error)
+    def with_towers(self, module: nn.Module) -> Report:
+        return with_towers(self.report(module), module, replace(self, hints=Hints()).report)
+
+    def _guarded(self, module: nn.Module, stacks: list[Stack]) -> Report:
+        if (size := size_of(module, stacks)) > PARAMETER_LIMIT:
+            why = f"it has {size:,} parameters, and the limit is {PARAMETER_LIMIT:,}; build a smaller one"
+            return unread(self.name, [UNREADABLE.seen(why)])
+        try:
+            usable = materialised(module, self.hints)
+            if stacks and usable is not module:
+                raise Unlike
+            return self._whole_or_by_layers(usable, stacks)
+        except BadHint:
+            raise
+        except Uncallable as failure:
+            return unread(self.name, [UNCALLABLE.seen(describe(failure.error), "", [place_of(failure.error)])])
+        except REFUSALS as error:
+            return _crashed(self.name, error)
+
+    def _whole_or_by_layers(self, module: nn.Module, stacks: list[Stack]) -> Report:
+        hints = self.hints
+        with borrow(module, stacks=stacks) as borrowed:
+            whole = self._whole(borrowed)
+            is_open = is_unread(whole) or (hints.example and whole.verdict == "unchecked")
+            if hints.recorded or not is_open:
+                return whole
+            borrowed.randomise(0)
+            if not (example := example_for(borrowed, hints)):
+                return whole
+            found = survey(borrowed, example) if is_unread(whole) else Survey()
+            subject = given_subject(borrowed, example, [each.module for each in found.layers])
+            laws = judge_given(self.name, borrowed, subject, self.progress)
+        if (report := by_layers(whole, laws, found, self._layer, is_known=bool(hints.example))) is not None:
+            return report
+        return with_laws(whole, laws) if hints.example and whole.verdict == "unchecked" else whole
+
+    def _layer(self, layer: Layer) -> Report:
+        return replace(self, hints=Hints(recorded=layer.call))._guarded(layer.module, [])
+
+    def _whole(self, borrowed: Borrowed) -> Report:
+        if not (borrowed.stacks or self.hints.recorded) and (alone := read_alone(borrowed, self.hints)):
+            return judge_alone(self.name, borrowed, alone, self.allowed)
+        try:
+            return judge(self.name, analyse(borrowed, self.hints, self.progress), self.allowed, self.progress)
+        except BadHint:
+            raise
+        except REFUSALS as error:
+            if borrowed.stacks:
+                raise Unlike from None
+            if isinstance(error, Uncallable):
+                return judge_uncallable(self.name, borrowed, error)
+            return _crashed(self.name, error)
 
 
 def _crashed(name: str, error: BaseException) -> Report:

@@ -16,6 +16,7 @@ from ..tracing.ops import REFUSALS, Widen
 from ..tracing.trace import Trace, traced
 from .convention import BATCH_FIRST, SEQUENCE_FIRST, UNBATCHED, Convention
 from .hints import Hints, stated_pad_ids
+from .recorded import recorded_calls
 from .search import SIDE_INPUT, Search
 from .tokens import compared_ids, lookup
 
@@ -29,6 +30,9 @@ class Uncallable(Exception):
 
 def find_calls(borrowed: Borrowed, hints: Hints) -> Iterator[list[Convention]]:
     """Of the calls that run, those that use the most parameters and inputs; then, if asked, stranger ones."""
+    if hints.recorded:
+        yield recorded_calls(borrowed, hints.recorded)
+        return
 
     def run(convention: Convention) -> Tensor:
         borrowed.reset()

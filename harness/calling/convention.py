@@ -52,6 +52,7 @@ class Convention:
     returns: str = ""  # the layout of its output, once that is known
     drops_last: bool = False  # the module cuts the last token off its target, so one more is passed
     pick: int = 0  # which of the tensors that it returns is the output, counted from the likeliest
+    is_recorded: bool = False  # whether it is a layer, called as its model was seen to
 
     @property
     def streams(self) -> dict[str, str]:
@@ -133,13 +134,16 @@ class Convention:
             return torch.cat([self(case.rows([row])) for row in range(len(case.x))])
         return self._arranged(self.main_output(case), case.sizes)
 
-    def main_output(self, case: Case) -> Tensor:
-        """As the module returns it. A loss, attention weights or a cache may come with it."""
+    def outputs(self, case: Case) -> list[Tensor]:
         result = self._invoke(case)
         result = torch.from_numpy(result) if isinstance(result, np.ndarray) else result
-        tensors: list[Tensor] = [tensor for tensor in leaves(result) if tensor.is_floating_point() and tensor.ndim]
-        if not tensors:
+        if not (tensors := [tensor for tensor in leaves(result) if tensor.is_floating_point() and tensor.ndim]):
             raise TypeError(f"it returns {type(result).__name__}, which holds no float tensor")
+        return tensors
+
+    def main_output(self, case: Case) -> Tensor:
+        """As the module returns it. A loss, attention weights or a cache may come with it."""
+        tensors = self.outputs(case)
         lengths = {case.sizes.length, case.sizes.memory_length} - {1}
         return sorted(tensors, key=lambda x: (x.ndim > 3 or x.shape[-1] in lengths, x.numel() == 1))[self.pick]
 

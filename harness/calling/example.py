@@ -14,6 +14,8 @@ from ..tracing.borrow import Borrowed
 from ..tracing.copies import wide
 from ..tracing.ops import REFUSALS, Widen, invoke_users_code, leaves, mapped
 from ..tracing.private import version_of
+from .names import IS_CONDITION
+from .search import signature_of
 
 ROWS = 3
 MOST_TENSORS = 7  # whose subsets are tried
@@ -37,15 +39,27 @@ class Example:
     def with_rows(self, count: int, seed: int = 0) -> Case:
         rows = {name: self.tensors[name].movedim(axis, 0) for name, axis in self.axes.items()}
         taken = {name: x[torch.arange(count) % len(x)] for name, x in rows.items()}
-        return Case(taken | {"x": _varied(taken["x"], seed)}, seed=seed)
+        conditions = {
+            own: _by_row(taken[own]) for own, name in self.names.items() if own in taken and IS_CONDITION(name)
+        }
+        return Case(taken | conditions | {"x": _varied(taken["x"], seed)}, seed=seed)
+
+    def called_with(self, tensors: Mapping[str, Tensor], more: Mapping[str, Any] | None = None) -> Any:
+        by_id = {id(x): tensors[name] for name, x in self.tensors.items()}
+        args, kwargs = mapped(self.given, Tensor, lambda x: by_id[id(x)])
+        return invoke_users_code(self.function, *args, **kwargs | dict(more or {}))
+
+    @property
+    def names(self) -> dict[str, str]:
+        """Of the argument that each tensor is, where it is one."""
+        named = dict(zip(signature_of(self.function), self.given[0], strict=False)) | self.given[1]
+        return {own: name for own, x in self.tensors.items() for name, value in named.items() if value is x}
 
     def results(self, case: Case, more: Mapping[str, Any] | None = None) -> list[Tensor]:
         inputs = {name: x.movedim(0, self.axes.get(name, 0)) if x.ndim else x for name, x in case.inputs.items()}
         copies = {name: x.clone(memory_format=torch.contiguous_format) for name, x in (self.tensors | inputs).items()}
-        by_id = {id(x): copies[name] for name, x in self.tensors.items()}
-        args, kwargs = mapped(self.given, Tensor, lambda x: by_id[id(x)])
         with Widen():
-            result = invoke_users_code(self.function, *args, **kwargs | dict(more or {}))
+            result = self.called_with(copies, more)
         for name in inputs if not torch.is_grad_enabled() else ():  # a write to an input shows only here
             if version_of(copies[name]):
                 inputs[name].copy_(copies[name])
@@ -104,6 +118,13 @@ def _results(borrowed: Borrowed, example: Example, case: Case) -> list[Tensor]:
     borrowed.reset()
     with torch.no_grad():
         return example.results(case.map_inputs(torch.clone))
+
+
+def _by_row(x: Tensor) -> Tensor:
+    """A smaller timestep or label is as valid as the one that was given."""
+    if x.ndim == 1:
+        return x.div(torch.arange(1, len(x) + 1), rounding_mode=None if x.is_floating_point() else "floor").to(x.dtype)
+    return _varied(x[:, None], 1)[:, 0]
 
 
 def _varied(x: Tensor, seed: int) -> Tensor:

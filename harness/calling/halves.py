@@ -50,6 +50,8 @@ class EncodeDecode:
 
 def with_halves_joined(module: nn.Module, hints: Hints) -> Hints:
     """Any other module's hints stay as they are."""
+    if hints.recorded:
+        return hints
     has_forward = type(module).forward is not nn.Module.forward or "forward" in vars(module)
     halves = next((pair for pair in HALVES if all(callable(getattr(module, name, None)) for name in pair)), None)
     if has_forward and not (hints.call or hints.example) and _unpacks_a_pair(module):

@@ -25,6 +25,7 @@ class Hints:
     example: tuple[Any, Any] | None = None
     pad_id: int | None = None
     generate: Callable[..., Any] | None = None
+    recorded: tuple[Any, Any] | None = None  # the call that a layer got from its model
 
     def __post_init__(self) -> None:
         if self.kind not in (None, *KINDS):

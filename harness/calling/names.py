@@ -1,10 +1,12 @@
-"""Arguments whose names say what they are for, and that must not be taken for a mask on the attention."""
+"""Arguments whose names say what they are for."""
 
 import re
 
 LOSS_MASK = re.compile(r"(loss|labels?|targets?_loss|completion|response|answer)_?masks?").fullmatch
 DOCUMENT_IDS = re.compile(r"(doc|document|packed_seq|sequence)_?ids?|seq_idx").fullmatch
 BOUNDS = re.compile(r"cu_seq_?lens(_[qk])?").fullmatch
+IS_CONDITION = re.compile(r"^(?!.*mask).*(time|cond|context|text|class_label|encoder_hidden)|^(t|c|y|temb)$").search
+IS_PADDING_MASK = re.compile(r"(attention|attn|padding|pad|text|context|cond|src|^)_?mask$").search
 
 
 def is_no_mask(name: str) -> bool:

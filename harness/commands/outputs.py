@@ -1,7 +1,9 @@
 """The files that the commands write. Each place is tried before the run, which may be long."""
 
 import contextlib
+import json
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -11,6 +13,8 @@ from pathlib import Path
 from ..reports.data import Data, by_submission
 from ..reports.sheet import page_names, sheet
 from ..targets.errors import TargetError
+
+INDEX = ".safetensors.index.json"
 
 
 @dataclass(frozen=True)
@@ -50,18 +54,43 @@ class Outputs:
 
 @contextlib.contextmanager
 def staged_weights(file: Path, overwrite: bool) -> Iterator[Path]:
-    """A folder beside the file. What is left there under the file's name replaces it in one step."""
+    """A folder beside the file. The file or the index of shards that is left there replaces the old in one step."""
     if file.suffix != ".safetensors":
         raise TargetError(f"--out takes a file that ends in .safetensors, not {file}.")
-    _require_room(file, overwrite)
+    both = file, index_of(file)
+    for each in both:
+        _require_room(each, overwrite)
     with _writing(file), tempfile.TemporaryDirectory(".partial", f".{file.name}.", file.parent.absolute()) as folder:
-        written, plain = Path(folder, file.name), Path(folder, "plain")
         yield Path(folder)
-        if written.exists():
-            plain.touch()  # safetensors makes its files private, whatever the umask
-            shutil.copymode(file if file.exists() else plain, written)
-            _require_room(file, overwrite)
-            written.replace(file)
+        if new := next((each for each in both if Path(folder, each.name).exists()), None):
+            _require_room(new, overwrite)
+            _move_into_place(Path(folder), new, [*_own_shards(file), *(each for each in both if each != new)])
+
+
+def _move_into_place(folder: Path, last: Path, outdated: list[Path]) -> None:
+    written, plain = sorted(folder.iterdir(), key=lambda each: each.name == last.name), folder / "plain"
+    plain.touch()  # safetensors makes its files private, whatever the umask
+    for each in written:
+        shutil.copymode(last if last.exists() else plain, each)
+        each.replace(last.with_name(each.name))
+    for each in outdated:
+        each.unlink(missing_ok=True)
+
+
+def index_of(file: Path) -> Path:
+    return file.with_name(file.stem + INDEX)
+
+
+def shards_of(index: Path) -> list[Path]:
+    return [index.with_name(name) for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+
+
+def _own_shards(file: Path) -> list[Path]:
+    """Those that an earlier `transfer` wrote for this file. Any others may be somebody's only copy."""
+    with contextlib.suppress(OSError, ValueError, KeyError):
+        is_own = re.compile(rf"{re.escape(file.stem)}-\d{{5}}-[0-9a-f]{{8}}\.safetensors").fullmatch
+        return [each for each in shards_of(index_of(file)) if is_own(each.name)]
+    return []
 
 
 def _require_room(file: Path, overwrite: bool) -> None:

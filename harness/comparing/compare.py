@@ -14,7 +14,8 @@ from .buffers import same
 from .comparison import Comparison, outcome_of
 from .differences import as_difference, gone, in_traits, new_faults
 from .loading import wrong_weights
-from .pair import Pair, given, paired
+from .pair import Pair, given, on_a_pair
+from .repeats import at_full_depth
 from .result import CONVENTION, DIFFERS, NOT_CHECKED, SAME, UNCHECKED, Difference, Result, Row, Unusable
 from .side import Target
 from .traits import COVERED, SIDE_BY_SIDE
@@ -34,8 +35,8 @@ def compare(
     """
     try:
         both = given(original, original_hints, loaded), given(port, port_hints, loaded)
-        with exclusive(), paired(*both, real=loaded) as pair:
-            return _loading(pair) if loaded else _in_function(pair)
+        with exclusive():
+            return on_a_pair(_loading if loaded else _in_function, *both, real=loaded)
     except Unusable as error:
         return Result("They could not be compared", [(NOT_CHECKED, str(error))], UNCHECKED)
 
@@ -124,7 +125,11 @@ def _in_function(pair: Pair) -> Result:
 def _loading(pair: Pair) -> Result:
     comparison = pair.comparison
     coarsest = max((torch.finfo(comparison.side.own[p].dtype).eps for p in roles.held(comparison.fit.slots)), default=0)
-    wrong = [] if comparison.fit.misfits else wrong_weights(comparison, COARSE + 4 * coarsest)
+    wrong = (
+        []
+        if comparison.fit.misfits
+        else wrong_weights(at_full_depth(comparison, pair.repeats), comparison, COARSE + 4 * coarsest)
+    )
     if comparison.fit.by_role and not (
         comparison.agrees or comparison.side.is_read and comparison.snapshot.facts.is_read
     ):

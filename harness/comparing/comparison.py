@@ -45,6 +45,7 @@ class Comparison:
     first: str | None = None  # the stage whose result differs first
     steps: dict[str, float] = field(default_factory=dict)  # each stage's own error
     merged: Sequence[str] = ()  # weights that were separate and are now shared
+    like: dict[str, str] = field(default_factory=dict)  # for the key of a layer that was left out, the kept one's
 
     @property
     def failed(self) -> list[Outcome]:

@@ -12,6 +12,7 @@ from ..core.case import Sizes
 from ..core.causes import one_per_cause
 from ..core.compare import difference
 from ..laws.behaviour import dropout_in_eval
+from ..laws.depth import confirm_depth
 from ..laws.usage.prepare import prepared
 from ..reading.conditions.departures import with_what_length_shows
 from ..reading.masks.read import read_masks
@@ -34,8 +35,10 @@ def glance(borrowed: Borrowed, hints: Hints, far: int = 0) -> Analysis:
     hints = prepared(borrowed, with_halves_joined(borrowed.module, hints))
     reading = best_reading(borrowed, hints)
     if not is_worth_probing(reading):
+        confirm_depth(borrowed, reading.convention, [])
         return Analysis(borrowed, hints, reading, tuple(reading.findings))
     masks = read_masks(borrowed, reading, stated_pad_ids(borrowed.module, hints), hints.heads)
+    confirm_depth(borrowed, masks.convention, lengths_to_try(borrowed, 0))
     reading = _lengthened(borrowed, replace(reading, convention=masks.convention), far)
     seen = [*dropout_in_eval(reading.whole), *(shared(reading.wiring) if reading.wiring else ())]
     return Analysis(borrowed, hints, reading, tuple(one_per_cause([*reading.findings, *masks.findings, *seen])), masks)

@@ -10,7 +10,9 @@ from torch import Tensor
 from ..core.formula import Attention
 from ..core.weights import Slot
 from ..reading.parts.attention.rotary import Rotary
+from ..tracing.depth import Unlike
 from .comparison import Comparison, outcome_of
+from .deferred import values_of
 from .matching import name_in, value_of
 from .result import Difference
 from .sketch import pattern
@@ -33,8 +35,8 @@ class Wrong:
 Said = tuple[str, str] | None  # a topic, and what happened
 
 
-def wrong_weights(comparison: Comparison, noise: float) -> list[Difference]:
-    """One for each thing that happened, with all the parameters that it happened to."""
+def wrong_weights(comparison: Comparison, kept: Comparison, noise: float) -> list[Difference]:
+    """One for each thing that happened, with all the parameters that it happened to. `kept` can be called."""
     side, weights = comparison.side, comparison.snapshot.weights
     slots = side.real(comparison.fit.slots)
     wrong = [key for key in slots if not _same_in(slots[key])(_value(slots[key]), _value(weights[key]))]
@@ -44,7 +46,7 @@ def wrong_weights(comparison: Comparison, noise: float) -> list[Difference]:
         each = Wrong(key, slots[key], _value(slots[key]), _value(weights[key]), _same_in(slots[key]))
         said = _changed(each) or _another(each, comparison, samples) or _reordered(each, comparison) or _unrelated(each)
         found[said].append(key)
-    if found and all(topic in REORDERED for topic, _ in found) and _works_anyway(comparison, noise):
+    if found and all(topic in REORDERED for topic, _ in found) and _works_anyway(kept, noise):
         return []
     return [_difference(comparison, *said, keys) for said, keys in found.items()]
 
@@ -55,12 +57,15 @@ def _difference(comparison: Comparison, topic: str, summary: str, keys: list[str
     return Difference(topic, summary, stages, [*names])
 
 
-def _works_anyway(comparison: Comparison, noise: float) -> bool:
+def _works_anyway(kept: Comparison, noise: float) -> bool:
     """Heads or hidden units may go in any order, if all the weights that meet them do."""
-    side, (trial, expected) = comparison.side, comparison.snapshot.trials[0]
+    side, (trial, expected) = kept.side, kept.snapshot.trials[0]
     side.restore()
-    outcome = outcome_of(side, trial, expected, comparison.fit, noise)
-    return bool(outcome and not outcome.differs)
+    outcome = outcome_of(side, trial, expected, kept.fit, noise)
+    works = bool(outcome and not outcome.differs)
+    if works and kept.side.left_out:  # the other layers may each have an order of their own
+        raise Unlike
+    return works
 
 
 def _value(slot: Slot) -> Tensor:
@@ -94,7 +99,9 @@ def _changed(each: Wrong) -> Said:
 
 def _transposed(slot: Slot) -> Slot:
     """The same entries of the transposed parameters, for those that are square."""
-    return replace(slot, parameters=tuple(p.T if p.shape == p.shape[::-1] else p for p in slot.parameters))
+    return replace(
+        slot, parameters=tuple(p.T if p.shape == p.shape[::-1] else p for p in map(values_of, slot.parameters))
+    )
 
 
 def _another(each: Wrong, comparison: Comparison, samples: Mapping[str, Tensor]) -> Said:
@@ -131,7 +138,7 @@ def _spelt(comparison: Comparison, key: str) -> str:
 def _reordered(each: Wrong, comparison: Comparison) -> Said:
     if _is_constant(each.held) or each.held.ndim > 2:
         return None
-    stage, _, role = each.key.rpartition(".")[0].rpartition(".")
+    stage, _, role = comparison.like.get(each.key, each.key).rpartition(".")[0].rpartition(".")
     forms = dict(zip(comparison.side.stages, (part.form for part in comparison.side.reading.parts), strict=False))
     form = forms.get(stage)
     width = _head_width(comparison, stage, form) if isinstance(form, Attention) else 0
@@ -147,7 +154,7 @@ def _reordered(each: Wrong, comparison: Comparison) -> Said:
     if rows is not None or columns is not None:
         what = "row" if rows is not None else "column"
         return f"{what} order", f"Its {what}s are in another order."
-    return _repacked(each, comparison, stage)
+    return _repacked(each, comparison, each.key.rpartition(".")[0].rpartition(".")[0])
 
 
 def _repacked(each: Wrong, comparison: Comparison, stage: str) -> Said:
@@ -156,7 +163,7 @@ def _repacked(each: Wrong, comparison: Comparison, stage: str) -> Said:
     rows = [value for value in beside if value.ndim and value.shape[1:] == each.held.shape[1:]]
     if stage and len(rows) > 1 and _order(each.held, torch.cat(rows)) is not None:
         return "packing", "The projections that it fuses are packed in another order."
-    raw = [tensor.cpu().flatten() for tensor in (each.slot.parameters[0], weights[each.key].parameters[0])]
+    raw = [values_of(tensor).cpu().flatten() for tensor in (each.slot.parameters[0], weights[each.key].parameters[0])]
     if each.same(raw[0].float(), raw[1].float()):
         return "transposed", "Copied as the original stores it, though this module lays it out in another way."
     return None

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..core.weights import Slot
 from ..reports.wording import some
 from . import conventions, roles
+from .deferred import values_of
 from .result import BY_NAME, Difference, Unusable
 from .side import Side
 from .snapshot import Snapshot
@@ -70,7 +71,7 @@ def _misfits(snapshot: Snapshot, side: Side, slots: roles.Slots) -> Iterator[Dif
 
 def value_of(slot: Slot) -> Tensor:
     """On the CPU. Move first, cast second: from MPS, both at once can silently copy nothing."""
-    stored = slot.read(lambda parameter: parameter.detach()).cpu()
+    stored = slot.read(values_of).cpu()
     return stored.double() + slot.offset if slot.offset else stored
 
 

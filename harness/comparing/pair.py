@@ -2,9 +2,9 @@
 
 import contextlib
 import gc
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -16,19 +16,22 @@ from ..core.case import Sizes
 from ..reading import sizes
 from ..reading.subject import knows_places
 from ..runner import _progress, as_module, name_of, size_of
+from ..tracing.depth import Stack, Unlike, repeats_of, stacks_of, stood_for
 from ..tracing.wrappers import stand_ins
 from . import matching, roles
 from .buffers import Buffers, buffers_of, counterparts, lend, same
 from .comparison import Comparison, compared
+from .deferred import fetch, is_deferred
 from .glance import glance
+from .repeats import Repeat, Repeats, matched, repeats_in
 from .resizing import RESIZED, Common, common
-from .result import Row, Unusable
+from .result import Result, Row, Unusable
 from .side import Side, Target, opened, parameters_of
 from .snapshot import Snapshot, take
 from .trials import FARTHEST, LONGEST, Trial, lengths_of, plan_for, trials_of
 from .vocabulary import fill_further_rows
 
-LIMIT = 1_200_000_000  # parameters on each side
+LIMIT = 1_200_000_000  # parameters on each side that are held in float64
 SMALL = 5_000_000  # a larger module is read on a long input only once a long call has differed
 
 
@@ -36,6 +39,7 @@ SMALL = 5_000_000  # a larger module is read on a long input only once a long ca
 class Given:
     module: Target
     hints: Hints
+    stacks: Sequence[Stack] = ()
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,7 @@ class Original:
     spare: roles.Slots  # its parameters that were not compared, by name
     buffers: Buffers
     state: Mapping[str, Tensor]  # its random weights by name, if `load_state_dict` would take them into the port
+    repeats: Repeats
 
 
 @dataclass(frozen=True)
@@ -66,27 +71,59 @@ class Pair:
     lent: Mapping[str, str]  # the original's buffers that it has computed with, by its own names
     rounding: float
 
+    @cached_property
+    def repeats(self) -> list[tuple[str, Repeat, Repeat]]:
+        return matched(self.original.repeats, self.comparison)
+
     @property
     def notes(self) -> list[Row]:
         longest = self.scope.longest
         shorter = RESIZED, f"It takes up to {longest} positions, and the original also runs on more."
-        return [*self.scope.common.notes, *[shorter] * (longest < FARTHEST)]
+        stacks = self.comparison.side.borrowed.stacks
+        read = [
+            (
+                "Layers",
+                f"{each.kept} of the {len(each.layers)} in `{each.path}` were compared, and the others repeat them.",
+            )
+            for each in stacks
+        ]
+        return [*self.scope.common.notes, *[shorter] * (longest < FARTHEST), *read]
 
 
 def given(module: Target, hints: Mapping[str, Any] | None, real: bool) -> Given:
     """`real` is whether its own weights are needed."""
     name, parameters = name_of(module), parameters_of(as_module(module))
-    if (size := size_of(as_module(module))) > LIMIT:
-        raise Unusable(f"{name} has {size:,} parameters, and the limit is {LIMIT:,}.")
-    if real and any(is_lazy(each) or each.is_meta for each in parameters):
+    if real and any(is_lazy(each) or (each.is_meta and not is_deferred(each)) for each in parameters):
         raise Unusable(f"{name} has lazy or meta parameters, which hold no values yet.")
     return Given(module, Hints(**{key: value for key, value in (hints or {}).items() if key != "allow"}))
 
 
+def on_a_pair(job: Callable[[Pair], Result], original: Given, port: Given, real: bool) -> Result:
+    """With the original's `real` weights, or with random ones. Of layers that repeat, the first ones may be enough."""
+    both = [replace(each, stacks=stacks_of(as_module(each.module))) for each in (original, port)]
+    patterns = [sorted(stack.like for stack in each.stacks) for each in both]
+    if patterns[0] and patterns[0] == patterns[1] and size_of(as_module(original.module)) >= SMALL:
+        with contextlib.suppress(Unlike), _paired(both[0], both[1], real) as pair:
+            if any(repeats_of(pair.comparison.side.borrowed.stacks, name) for name in pair.lent):
+                raise Unlike
+            return job(pair)
+    with _paired(original, port, real) as pair:
+        return job(pair)
+
+
+def _fetched(one: Given) -> nn.Module:
+    """With values for all that is to be held in float64."""
+    module, left_out = as_module(one.module), stood_for(one.stacks)
+    if (size := size_of(module, one.stacks)) > LIMIT:
+        why = "whose layers were not seen to repeat one another alike on both sides"
+        raise Unusable(f"{name_of(module)} has {size:,} parameters, and the limit is {LIMIT:,} for a pair {why}.")
+    fetch(each for each in parameters_of(module) if each not in left_out)
+    return module
+
+
 @contextlib.contextmanager
-def paired(original: Given, port: Given, real: bool) -> Iterator[Pair]:
-    """With the original's `real` weights, or with random ones."""
-    modules = as_module(original.module), as_module(port.module)
+def _paired(original: Given, port: Given, real: bool) -> Iterator[Pair]:
+    modules = _fetched(original), _fetched(port)
     scope = Scope(far=size_of(modules[0]) < SMALL)
     with stand_ins(modules[0]), stand_ins(modules[1]), _progress(name_of(port.module)) as progress:
         while True:
@@ -117,7 +154,13 @@ def paired(original: Given, port: Given, real: bool) -> Iterator[Pair]:
 def _opened(one: Given, scope: Scope) -> contextlib.AbstractContextManager[Side]:
     if not scope.far or size_of(as_module(one.module)) >= SMALL:
         gc.collect()  # a trace is full of cycles, and holds on to the last module's float64 weights
-    return opened(one.module, one.hints, partial(glance, far=min(scope.longest, sizes.LONGEST) * scope.far), LIMIT)
+    return opened(
+        one.module,
+        one.hints,
+        partial(glance, far=min(scope.longest, sizes.LONGEST) * scope.far),
+        LIMIT,
+        stacks=one.stacks,
+    )
 
 
 def _loads_plainly(original: nn.Module, port: nn.Module) -> bool:
@@ -135,6 +178,7 @@ def _original(
     original: Given, port: nn.Module, scope: Scope, real: bool, progress: Callable[[str], object]
 ) -> Original:
     progress("reading the original")
+    loads = _loads_plainly(as_module(original.module), port)
     with _opened(original, scope) as side:
         progress("calling the original")
         by_role = side.roles is not None and not scope.by_name
@@ -144,10 +188,15 @@ def _original(
         weights = side.real(slots) if real else side.draw(slots)
         held = roles.held(slots)
         spare = {name: slot for name, slot in roles.by_name(side.weights).items() if slot.parameters[0] not in held}
-        loads = _loads_plainly(as_module(original.module), port)
         state = {name: each.detach().float() for name, each in side.weights.items()} if loads and not real else {}
         snapshot = take(side, slots, weights, _trials(side, port, scope), by_role)
-        return Original(snapshot, side.real(spare) if real else {}, buffers_of(side), state)
+        return Original(
+            snapshot,
+            side.real(spare) if real else {},
+            buffers_of(side),
+            state,
+            repeats_in(side, slots, by_role) if real else {},
+        )
 
 
 def _used_by_name(side: Side) -> roles.Slots:

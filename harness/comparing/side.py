@@ -1,7 +1,7 @@
 """One side of a comparison: a borrowed module, read far enough to load weights into it and to call it."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -15,10 +15,11 @@ from ..calling.calls import Uncallable, materialised
 from ..calling.convention import Convention
 from ..calling.hints import BadHint, Hints
 from ..core.case import SITES
-from ..core.weights import Slot, members, randomise
+from ..core.weights import Slot, randomise
 from ..reading.wiring.reading import Reading
 from ..runner import as_module, name_of, size_of
 from ..tracing.borrow import HALVES, Borrowed, borrow
+from ..tracing.depth import Stack, Unlike, parameters_in, stood_for
 from ..tracing.graph import ancestors
 from ..tracing.ops import REFUSALS, describe
 from ..tracing.trace import Trace
@@ -39,6 +40,7 @@ class Side:
     weights: Named
     roles: Slots | None
     own: Mapping[Tensor, Tensor]  # each tensor's real values, which borrowing has put aside
+    left_out: Named  # the real parameters of the layers that others stand for
 
     @property
     def borrowed(self) -> Borrowed:
@@ -138,29 +140,36 @@ class Side:
 
 
 @contextlib.contextmanager
-def opened(target: Target, hints: Hints, analyse: Analyse, limit: int, format_1: bool = False) -> Iterator[Side]:
+def opened(
+    target: Target, hints: Hints, analyse: Analyse, limit: int, format_1: bool = False, stacks: Sequence[Stack] = ()
+) -> Iterator[Side]:
     """Afterwards the module is as it was."""
     name, module = name_of(target), as_module(target)
-    if (size := size_of(module)) > limit:
+    if (size := size_of(module, stacks)) > limit:
         raise Unusable(f"{name} has {size:,} parameters, and the limit is {limit:,}.")
     with contextlib.ExitStack() as stack:
         try:
             stack.enter_context(stand_ins(module))
             usable = materialised(module, hints)
-            own = _values(usable, module)
-            side = _side(name, analyse(stack.enter_context(borrow(usable, format_1)), hints), own)
+            if stacks and usable is not module:
+                raise Unlike
+            own, unread = _values(usable, module), stood_for(stacks)
+            left_out = {path: each for path, each in parameters_in(module).items() if each in unread}
+            side = _side(name, analyse(stack.enter_context(borrow(usable, format_1, stacks)), hints), own, left_out)
         except BadHint:
             raise
-        except Uncallable as failure:
-            cause = describe(failure.error)
-            raise Unusable(f"No way to call {name} was found. The likeliest call failed with {cause}. {HINT}") from None
         except REFUSALS as error:
+            if stacks:
+                raise Unlike from None
+            if isinstance(error, Uncallable):
+                cause = f"The likeliest call failed with {describe(error.error)}."
+                raise Unusable(f"No way to call {name} was found. {cause} {HINT}") from None
             raise Unusable(f"{name} could not be read: {describe(error)}") from error
         yield side
 
 
 def parameters_of(module: nn.Module) -> list[nn.Parameter]:
-    return [each for each in members(module).values() if isinstance(each, nn.Parameter)]
+    return [*parameters_in(module).values()]
 
 
 def _values(usable: nn.Module, module: nn.Module) -> dict[Tensor, Tensor]:
@@ -169,7 +178,7 @@ def _values(usable: nn.Module, module: nn.Module) -> dict[Tensor, Tensor]:
     return {ours: theirs.detach() for ours, theirs in pairs if not nn.parameter.is_lazy(theirs)}
 
 
-def _side(name: str, analysis: Analysis, own: Mapping[Tensor, Tensor]) -> Side:
+def _side(name: str, analysis: Analysis, own: Mapping[Tensor, Tensor], left_out: Named) -> Side:
     borrowed, reading, masks = analysis.borrowed, analysis.reading, analysis.masks
     convention = reading.convention
     if masks is None or (reading.faults and not masks.heard):  # the analysis had no use for its masks
@@ -179,4 +188,4 @@ def _side(name: str, analysis: Analysis, own: Mapping[Tensor, Tensor]) -> Side:
     borrowed.attributes.weights |= {buffer for _, buffer in buffers.values()}
     slots = slots and slots | {role: Slot((buffer,)) for role, (_, buffer) in buffers.items()}
     own = {**own, **borrowed.attributes.originals}
-    return Side(name, analysis, convention, {**weights, **dict(buffers.values())}, slots, own)
+    return Side(name, analysis, convention, {**weights, **dict(buffers.values())}, slots, own, left_out)

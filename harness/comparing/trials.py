@@ -11,7 +11,7 @@ from ..calling.convention import Convention
 from ..calling.hints import stated, stated_pad_ids
 from ..core.case import SIDES, Case, Sizes, blocked, draw_padding, draw_pairs, future
 from ..judging.description import STATES_REACH
-from ..reading.masks.causality import is_causal
+from ..reading.parts.attention.mask import is_causal
 from ..reading.sizes import lengths_to_try
 from .side import Side
 

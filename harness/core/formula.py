@@ -60,6 +60,8 @@ class Reach:
     window: int | None = None  # a key is seen if it lies fewer than this many positions away
     chunk: int | None = None
     from_the_end: bool = False  # as when decoding with a cache
+    windows: tuple[int, ...] = ()  # for each position of a plane, the window that it lies in
+    plane: tuple[int, ...] = ()  # that plane's sides
 
     def __call__(self, queries: int, keys: int) -> Tensor:
         """[query, key], True where hidden."""
@@ -70,6 +72,8 @@ class Reach:
         if self.chunk:
             key = torch.arange(keys)
             hidden |= (key + back) // self.chunk != key // self.chunk
+        if self.windows:
+            hidden |= torch.tensor(self.windows)[:, None] != torch.tensor(self.windows)
         return hidden
 
 

@@ -31,5 +31,8 @@ class Need(Enum):
     LOSS = "a loss"
     ROWS = "a batch axis"
     OPTIONS = "further arguments"
+    ARGUMENTS = "a given call with further inputs"
+    BYPASS = "layers that can be passed over"
+    PLANE = "windows on a plane"
     OWN_DTYPE = "a call in its own dtype"
     DOUBT = "a cause that the reading suspects, since sound modules may fail it"

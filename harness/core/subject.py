@@ -52,6 +52,10 @@ class Subject:
     options: Mapping[str, Parameter] = field(default_factory=dict)  # the arguments that `call` leaves alone
     call_with: Callable[[Case, Mapping[str, Any]], Tensor] | None = None  # values for some of those
     returned: Callable[[Case], Tensor] | None = None  # the output with the axes that the module gave it
+    arguments: Mapping[str, str] = field(default_factory=dict)  # by stream, the names of a given call's other inputs
+    results: Callable[[Case], list[Tensor]] | None = None  # all that such a call returns
+    bypassed: Callable[[Case], Tensor] | None = None  # the output if each layer passes its input on
+    plane: tuple[int, ...] = ()  # the sides of the one that its positions stand on
     own_dtype: Callable[[], Evidence] | None = None  # calls it in the dtype that it came in
     differentiate: Callable[[Tensor, list[Tensor], Tensor], list[Tensor | None]] = gradients_of
 
@@ -92,6 +96,9 @@ class Subject:
             **dict.fromkeys(self.usage.offers, True),
             Need.ROWS: self.has_rows,
             Need.OPTIONS: bool(self.options),
+            Need.ARGUMENTS: bool(self.arguments),
+            Need.BYPASS: self.bypassed is not None,
+            Need.PLANE: bool(self.plane),
             Need.OWN_DTYPE: self.own_dtype is not None,
             Need.FLOAT64: self.tolerance == EXACT,
         }

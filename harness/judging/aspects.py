@@ -9,7 +9,7 @@ BEHAVIOUR, ARITHMETIC = "Behaviour", "Arithmetic"
 # By the topic of a clause's or a cause's id. The rest is arithmetic.
 TOPICS = {
     **dict.fromkeys(("call", "mask", "model", "parameters", "gradient", "dropout", "declared"), BEHAVIOUR),
-    **dict.fromkeys(("precision", "shape"), BEHAVIOUR),
+    **dict.fromkeys(("precision", "shape", "condition", "patches", "window"), BEHAVIOUR),
     **{"cache": "Cache", "generation": "Generation", "sampling": "Generation", "loss": "Loss"},
 }
 # What a report says of a clause that holds.
@@ -21,6 +21,9 @@ WORDS = {
     "mask.padding-is-invisible": "padding unseen",
     "model.extra-padding-changes-nothing": "padding unseen",
     "declared.documents-stay-apart": "documents apart",
+    "mask.given-padding-is-invisible": "padding unseen",
+    "condition.each-has-an-effect": "each condition counts",
+    "patches.come-back-where-they-were-taken": "patches in place",
     "call.eval-is-deterministic": "repeats in eval mode",
     "gradient.is-the-slope-of-the-output": "gradients",
     "gradient.checkpointing-changes-nothing": "checkpointing",
@@ -51,7 +54,7 @@ def aspects(outcomes: Sequence[Outcome], findings: Sequence[Finding], facts: dic
         elif is_open:
             yield Aspect(name, "in part" if said else "unchecked", said)
         elif held or (said and name == ARITHMETIC):
-            yield Aspect(name, "holds", said)
+            yield Aspect(name, "holds" if held else "in part", said)
 
 
 def _aspect(id: str) -> str:

@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterator, Mapping
 from ..analysis import Analysis
 from ..calling.hints import stated
 from ..core.case import SITES
-from ..reading.masks.causality import is_causal
 from ..reading.parts.attention.cut import AttentionCut
+from ..reading.parts.attention.mask import is_causal
 from ..reading.parts.part import Sort
 from ..reading.wiring.blocks import Walk
 from ..reading.wiring.reading import Reading

@@ -6,7 +6,6 @@ from functools import cache
 
 from ..analysis import Analysis
 from ..calling.calls import Uncallable
-from ..calling.hints import Hints
 from ..core.causes import UNCALLABLE, UNCONFIRMED, UNREADABLE, Finding, one_per_cause
 from ..core.clause import Need
 from ..core.subject import Subject
@@ -23,7 +22,6 @@ from .aspects import aspects
 from .clauses import clauses
 from .description import design, facts, not_exercised, phrases
 from .failures import CRASH, NOTES, OF_BEHAVIOUR, explain_failures, explain_laws, with_smallest_failure
-from .given import given_subject
 from .running import failures, run_clauses, with_trials
 from .subjects import subjects_of
 from .witnesses import STRICTER, call_is_known, confirmed, trials, with_large_scores
@@ -86,18 +84,19 @@ def _settled(
     ], findings
 
 
-def with_given_call(report: Report, borrowed: Borrowed, hints: Hints, progress: Callable[[str], object]) -> Report:
+def judge_given(name: str, borrowed: Borrowed, subject: Subject, progress: Callable[[str], object]) -> Report:
+    """The laws alone, on one call."""
+    outcomes, named = run_clauses(borrowed, [subject], progress)
+    faults = [each for each in named if each.severity == "fault"] or [*explain_laws(failures(outcomes))]
+    return Report(name, findings=faults, clauses=outcomes)
+
+
+def with_laws(report: Report, laws: Report) -> Report:
     """What the reading has left open, the laws decide on the user's own call."""
-    if not hints.example or report.verdict != "unchecked":
-        return report
-    borrowed.randomise(0)
-    laws, named = run_clauses(borrowed, [given_subject(borrowed, hints)], progress)
-    outcomes = [law if law.status != "not run" else own for law, own in zip(laws, report.clauses, strict=True)]
-    faults = [each for each in named if each.severity == "fault"] or [*explain_laws(failures(laws))]
+    outcomes = [law if law.status != "not run" else own for law, own in zip(laws.clauses, report.clauses, strict=True)]
     kept = [each for each in report.findings if each.cause not in (UNCALLABLE, CRASH)]
-    findings = one_per_cause(
-        [*faults, *kept, *([] if any(each.cause.blocks for each in kept) else [UNREADABLE.seen()])]
-    )
+    kept += [] if any(each.cause.blocks for each in kept) else [UNREADABLE.seen()]
+    findings = one_per_cause([*laws.findings, *kept])
     facts = {each.name: each.details for each in report.aspects if each.name == "Arithmetic"}
     return replace(report, findings=findings, clauses=outcomes, aspects=[*aspects(outcomes, findings, facts)])
 

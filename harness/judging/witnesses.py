@@ -49,6 +49,8 @@ STRICTER = {
     "scores.bias-favours-far-keys": "attention.distance-is-no-gain",
     "scores.bias-not-by-distance": "attention.tells-where-a-key-stands",
     "unexplained": "layer.input-passes-a-silent-attention",
+    "mask.window-joins-edges": "window.keeps-opposite-edges-apart",
+    "layout.not-put-back": "window.is-mutual",
     "rotary.axis": "rotary.turns-with-the-position",
 }
 UNDER_ANY_CALL = {parameters.UNREGISTERED, parameters.TRANSIENT, behaviour.IN_EVAL, RAISES}
@@ -162,13 +164,19 @@ def _suspected(analysis: Analysis, fault: Finding, subject: Subject) -> Subject:
     suspects = {id(node.parameter) for each in weights for node in parameters_of(each)}
     suspects |= {id(each) for each in borrowed.parameters if borrowed.paths[id(each)].rpartition(".")[0] in owners}
     exempt = (*borrowed.frozen, *(each for each in borrowed.parameters if id(each) not in suspects))
-    return replace(subject, exempt=exempt, slots=slots_of(wiring) if wiring else {})
+    reaches = [part.form.built_in for part in parts if isinstance(part.form, Attention)]
+    plane = next((reach.plane for reach in reaches if reach), ())
+    return replace(subject, exempt=exempt, slots=slots_of(wiring) if wiring else {}, plane=plane)
 
 
 def call_is_known(reading: Reading) -> bool:
     """Whether every input that was made up has been seen to play its part."""
     convention = reading.convention
-    if reading.is_whole or (convention.tokens and convention.widths.keys() == {*convention.tokens}):
+    if (
+        reading.is_whole
+        or convention.is_recorded
+        or (convention.tokens and convention.widths.keys() == {*convention.tokens})
+    ):
         return True
     crosses = any(part.sort is Sort.CROSS and part.form for part in reading.parts)
     routes = any(isinstance(part.cut, ExpertsCut) for part in reading.parts)

@@ -85,9 +85,9 @@ class _Depth:
 
     def _output(self, instead: Callable[..., Any]) -> Tensor | None:
         self.borrowed.reset()
-        with contextlib.suppress(*REFUSALS), training(self.borrowed) if self.in_training else torch.no_grad():
-            with diverted(self._layers, instead), Steady():
-                return self.convention(self.case.map_inputs(torch.clone))
+        mode = training(self.borrowed) if self.in_training else torch.no_grad()
+        with contextlib.suppress(*REFUSALS), mode, diverted(self._layers, instead), Steady():
+            return self.convention(self.case.map_inputs(torch.clone))
         return None
 
     def _noted(self, layer: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:

@@ -1,7 +1,5 @@
 """Whether something reaches an output that should not see it, and at which line it first does."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
@@ -59,7 +57,7 @@ def first_leak(borrowed: Borrowed, call: Call, case: Case) -> list[Place]:
     live = set(ancestors([one.output]))
     for before, after in zip(one.nodes, other.nodes, strict=False):
         if before in live and before.value.shape == after.value.shape and before.value.ndim == 3 and before.is_real:
-            moved = canonical(replace(before, value=(before.value - after.value).abs() > 1e-9), case.sizes)
+            moved = canonical(before, case.sizes, value=(before.value - after.value).abs() > 1e-9)
             if moved is not None and moved.shape[:2] == same.shape and moved[same].any():
                 return [before.place]
     return []

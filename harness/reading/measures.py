@@ -33,6 +33,7 @@ def measured(borrowed: Borrowed, reading: Reading, masks: Masks, subject: Subjec
         assert part.inside and reading.wiring
         features, heads = part.inside.features, part.inside.features.layout.heads
         turning = heads and site_of(part) != "cross" and (heads.queries.mixes or heads.keys.mixes)
+        turning = turning and not any(getattr(step, "plane", ()) for step in part.found.steps)
         turns = (dense(heads.queries), dense(heads.keys)) if heads and turning and part.form else None
         name = reading.wiring.roles[part]
         found.append(Measured(name, features.key_of, features.value_of, reaches.get(part, ()), _window(part), turns))

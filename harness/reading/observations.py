@@ -13,10 +13,12 @@ from ..core.compare import EXACT
 from ..core.weights import members
 from ..laws import behaviour
 from ..tracing.borrow import Borrowed
+from ..tracing.graph import ancestors
 from . import parameters
 from .parts.attention.cut import AttentionCut
 from .parts.attention.heads import HEAD_COUNT
 from .parts.gains import FOLDED, LAYER_SCALE
+from .parts.modulation import CONDITIONED, MODULATED
 from .parts.part import Deviation, Part
 from .parts.positions.causes import LEARNED
 from .parts.projection import is_weighted
@@ -59,7 +61,10 @@ def observations(borrowed: Borrowed, reading: Reading, hints: Hints) -> Iterator
     yield from behaviour.input_changed(borrowed, convention, convention.case(1))
     if reading.kind == "positional" and reading.encodings["x"].positions.learned:
         yield LEARNED.seen()
-    if gained := [each.place for node in reading.trace.nodes for each in node.parents if each.op == FOLDED]:
+    made = [each for each in ancestors(reading.trace.nodes) if each.op in (FOLDED, CONDITIONED)]
+    if modulated := [each.place for each in made if each.op == CONDITIONED]:
+        yield MODULATED.seen("", "", dict.fromkeys(modulated))
+    if gained := [each.place for each in made if each.op == FOLDED and each.parents[1].op != CONDITIONED]:
         yield LAYER_SCALE.seen("", "", dict.fromkeys(gained))
     if reading.error > EXACT:
         yield FLOAT32.seen(f"{reading.error:.0e}")

@@ -2,13 +2,15 @@
 
 import contextlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from itertools import accumulate, pairwise
 
+import torch
 from torch import Tensor, nn
 
 from ..calling.hints import submodules
 from ..calling.search import SIDE_INPUT, signature_of
+from ..core.case import Case
 from ..core.causes import Cause, Finding, Place
 from ..core.weights import members, unregistered
 from ..tracing.borrow import Borrowed, training
@@ -129,6 +131,15 @@ def _idle_in_training(borrowed: Borrowed, reading: Reading) -> dict[str, nn.Para
     return None
 
 
+def _idle_in_every_output(borrowed: Borrowed, reading: Reading) -> dict[str, nn.Parameter]:
+    """A pooled vector is often returned beside the sequence. A layer that only fills a cache does not count."""
+
+    def everything(case: Case) -> Tensor:
+        return torch.cat([each.flatten() for each in reading.convention.outputs(case) if each.ndim < 3] or [case.x])
+
+    return idle_parameters(borrowed, traced(borrowed, everything, reading.whole.case))
+
+
 def unused(borrowed: Borrowed, reading: Reading) -> Iterator[Finding]:
     trace, parts = reading.whole, members(borrowed.module)
     live = [part for part in reading.parts if reading.wiring and reading.wiring.graph.is_live(part)]
@@ -165,24 +176,26 @@ def unused(borrowed: Borrowed, reading: Reading) -> Iterator[Finding]:
         holds_layers = any(type(each) in layer_types for each in part.modules())
         return not (is_norm or holds_layers or (one_table and isinstance(part, nn.Embedding)))
 
-    spare = [name for name in idle if is_spare(name)]
-    if towers := _stacks_among(spare, parts):
-        yield NEVER_RAN.seen(_listed(towers), "Observed: no call that was found runs them.", map(Place, towers))
+    nowhere = _idle_in_every_output(borrowed, reading) if idle and reading.ends else idle
+    spare = [name for name in idle if name not in nowhere or is_spare(name)]
+    yield from never_ran(spare, parts)
     for cause, names in ((UNUSED, [name for name in idle if name not in spare]), (SPARE, spare)):
         if names:
             evidence = "Observed: no path leads from there to the output."
             yield cause.seen(_listed(names), evidence, dict.fromkeys(Place(_owner(name)) for name in names))
 
 
-def _stacks_among(idle: list[str], parts: Mapping[str, object]) -> list[str]:
-    """The lists of layers that are idle throughout."""
+def never_ran(idle: Collection[str], parts: Mapping[str, object]) -> Iterator[Finding]:
+    """Of the lists of layers that are idle throughout."""
     stacks = {path: each for path, each in parts.items() if isinstance(each, nn.ModuleList | nn.Sequential) and path}
-    return [
+    towers = [
         path
         for path, stack in stacks.items()
         if {name for name, _ in stack.named_parameters(path)} <= {*idle}
         and any(ATTENDS(type(each).__name__) for layer in stack for each in layer.modules() if each is not layer)
     ]
+    if towers:
+        yield NEVER_RAN.seen(_listed(towers), "Observed: no call that was found runs them.", map(Place, towers))
 
 
 def _awaits_an_argument(parts: Mapping[str, object], path: str) -> bool:

@@ -11,8 +11,8 @@ from ..core.subject import Subject
 from ..tracing.borrow import Borrowed
 from ..tracing.ops import Widen, invoke_users_code
 from ..tracing.trace import Call
-from .masks.causality import is_causal
 from .masks.read import Masks
+from .parts.attention.mask import is_causal
 from .wiring.reading import Reading
 
 
@@ -54,7 +54,9 @@ def module_subject(borrowed: Borrowed, convention: Convention) -> Subject:
 
 def knows_places(reading: Reading) -> bool:
     """Whether the layers can tell where a key stands, or may be able to."""
-    return not reading.is_whole or any({"positions", "window"} & part.found.facts.keys() for part in reading.attentions)
+    return not reading.is_whole or any(
+        {"positions", "window", "windows"} & part.found.facts.keys() for part in reading.attentions
+    )
 
 
 def _subject(

@@ -39,9 +39,8 @@ def load(target: str, most: int | None = None) -> "nn.Module":
         raise TargetError(f"{target} needs transformers: pip install 'transformer-spec[hf]'")
     import transformers
 
-    path = target.removeprefix(PREFIX)
-    name, _, revision = (path, "", "") if os.path.isdir(path) else path.partition("@")
-    source = {"revision": revision or "main", "trust_remote_code": False}
+    name, revision = _name_and_revision(target)
+    source = {"revision": revision, "trust_remote_code": False}
     try:
         config = transformers.AutoConfig.from_pretrained(name, **source)
         if most is not None and (empty := _without_values(config)) is not None:
@@ -64,6 +63,20 @@ def load(target: str, most: int | None = None) -> "nn.Module":
         raise TargetError(f"Cannot load {target}: {has}, such as {extra[0]}.")
     module: nn.Module = model.eval()
     return module
+
+
+def folder_of(target: str) -> Path:
+    """Once it has been loaded."""
+    from transformers.utils import cached_file
+
+    name, revision = _name_and_revision(target)
+    return Path(str(cached_file(name, "config.json", revision=revision))).parent
+
+
+def _name_and_revision(target: str) -> tuple[str, str]:
+    path = target.removeprefix(PREFIX)
+    name, _, revision = (path, "", "") if os.path.isdir(path) else path.partition("@")
+    return name, revision or "main"
 
 
 def _without_values(config: Any) -> "nn.Module | None":

@@ -39,6 +39,7 @@ class Node:
     tracked: bool = False  # by autograd
     within: str = ""  # the fused operation that it spells out
     applied: Applied | None = None  # the function in whose forward it was computed
+    labels: Tensor | None = None  # each entry's row and position, once somebody has followed them; empty if unknown
     readers: list["weakref.ref[Node]"] = field(default_factory=list)  # weak, so that a trace is freed once dropped
 
     def __repr__(self) -> str:

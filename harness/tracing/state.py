@@ -101,8 +101,11 @@ def snapshot(containers: list[Container]) -> Callable[[], None]:
                 container.clear()
                 if isinstance(container, list | deque):
                     container.extend(flat)
-                else:
-                    container.update(items if isinstance(container, dict) else flat)
+                elif isinstance(container, set):
+                    container.update(flat)
+                else:  # some kinds of dict refuse `update`
+                    for key, value in items:
+                        container[key] = value
 
     return restore
 

@@ -63,12 +63,12 @@ class Recorder(TorchFunctionMode):
 
     def run(self, call: Call, case: Case) -> Trace:
         given = case.map_inputs(lambda x: x.clone().requires_grad_(x.is_floating_point() and torch.is_grad_enabled()))
-        inputs = {stream: self._node(tensor) for stream, tensor in given.inputs.items()}
+        inputs = {stream: self.node_of(tensor) for stream, tensor in given.inputs.items()}
         for stream, node in inputs.items():
             node.streams = frozenset([stream])
         with self:
             output = invoke_users_code(call, given)
-        return Trace(case, inputs, self.nodes, self.dropouts, self._node(output))
+        return Trace(case, inputs, self.nodes, self.dropouts, self.node_of(output))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         op, kwargs = name_of(func), kwargs or {}
@@ -95,7 +95,7 @@ class Recorder(TorchFunctionMode):
         read: dict[Node, None] = {}
 
         def noted(tensor: Tensor) -> Node:
-            read[node := self._node(tensor)] = None
+            read[node := self.node_of(tensor)] = None
             return node
 
         called = mapped(args, Tensor, noted), mapped(kwargs, Tensor, noted)
@@ -130,7 +130,7 @@ class Recorder(TorchFunctionMode):
         """The outermost `autograd.Function` that is running. Torch switches gradients off inside one."""
         return RUNNING.get() if self._tracking and not torch.is_grad_enabled() else None
 
-    def _node(self, tensor: Tensor) -> Node:
+    def node_of(self, tensor: Tensor) -> Node:
         _, version, node = self._known.get(id(tensor), (None, 0, None))
         if node is None:
             parameter = tensor if isinstance(tensor, nn.Parameter) else None

@@ -1,4 +1,4 @@
-"""Four released models, each written again in another style than transformers writes it."""
+"""Released models, each written again in another style than transformers writes it."""
 
 import math
 
@@ -150,3 +150,67 @@ class T5(nn.Module):
     def forward(self, source, target):
         hidden = self.decoder(self.words(target), self.encoder(self.words(source)))
         return F.linear(hidden, self.words.weight) * 512**-0.5
+
+
+def torch_layer(kind, width, hidden, eps):
+    return kind(width, width // 64, hidden, 0.0, "gelu", eps, batch_first=True, norm_first=True)
+
+
+class Vit(nn.Module):
+    """ViT-B/16, from torch's own layers."""
+
+    def __init__(self):
+        super().__init__()
+        self.patches, self.token = nn.Conv2d(3, 768, 16, 16), nn.Parameter(torch.zeros(768))
+        self.places, self.norm = nn.Parameter(torch.zeros(197, 768)), nn.LayerNorm(768, 1e-12)
+        self.blocks = nn.Sequential(*(torch_layer(nn.TransformerEncoderLayer, 768, 3072, 1e-12) for _ in range(12)))
+        self.classes = nn.Linear(768, 1000)
+
+    def forward(self, images):
+        x = torch.cat([self.token.expand(len(images), 1, -1), self.patches(images).flatten(2).mT], 1)
+        return self.classes(self.norm(self.blocks(x + self.places)[:, 0]))
+
+
+class WhisperAttention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.query, self.key = nn.LayerNorm(384), nn.Linear(384, 384), nn.Linear(384, 384, False)
+        self.value, self.out = nn.Linear(384, 384), nn.Linear(384, 384)
+
+    def forward(self, x, sound=None, causal=False):
+        normed = self.norm(x)
+        keys = normed if sound is None else sound
+        q, k, v = split(self.query(normed)), split(self.key(keys)), split(self.value(keys))
+        return x + self.out(merge(F.scaled_dot_product_attention(q, k, v, is_causal=causal)))
+
+
+class WhisperBlock(nn.Module):
+    def __init__(self, listens):
+        super().__init__()
+        self.attention, self.cross = WhisperAttention(), WhisperAttention() if listens else None
+        self.mlp = nn.Sequential(nn.LayerNorm(384), nn.Linear(384, 1536), nn.GELU(), nn.Linear(1536, 384))
+
+    def forward(self, x, sound=None):
+        x = self.attention(x, causal=sound is not None)
+        x = self.cross(x, sound) if self.cross else x
+        return x + self.mlp(x)
+
+
+class Whisper(nn.Module):
+    """whisper-tiny, with each norm inside its sublayer and its tables as plain parameters."""
+
+    def __init__(self):
+        super().__init__()
+        self.front = nn.Sequential(nn.Conv1d(80, 384, 3, 1, 1), nn.GELU(), nn.Conv1d(384, 384, 3, 2, 1), nn.GELU())
+        self.frames, self.places = (nn.Parameter(torch.zeros(length, 384)) for length in (1500, 448))
+        self.ears, self.blocks = (nn.ModuleList(WhisperBlock(each) for _ in range(4)) for each in (False, True))
+        self.words, self.sound_norm, self.norm = nn.Embedding(51865, 384), nn.LayerNorm(384), nn.LayerNorm(384)
+
+    def forward(self, mel, ids):
+        sound, x = self.front(mel).mT + self.frames, self.words(ids) + self.places[: ids.size(1)]
+        for block in self.ears:
+            sound = block(sound)
+        sound = self.sound_norm(sound)
+        for block in self.blocks:
+            x = block(x, sound)
+        return self.norm(x) @ self.words.weight.T

@@ -15,6 +15,8 @@ TITLES = {
     "declared": "What a module declares",
     "precision": "Calls, parameters and gradients",
     "model": "Whole models",
+    "condition": "Images, conditions and windows",
+    "patches": "Images, conditions and windows",
     "kernel": "Attention kernels",
     "run": "Training runs",
     "names": "The tutorial's interface",

@@ -81,6 +81,8 @@ class Log:
 
 
 def examine_usage(borrowed: Borrowed, convention: Convention, hints: Hints) -> tuple[Usage, Evidence]:
+    if convention.is_recorded:  # its cache is its model's matter
+        return Usage(), Evidence()
     passes, log = passes_of(borrowed, convention, hints), Log()
     if has_cache(passes):
         _examine_cache(passes, log)

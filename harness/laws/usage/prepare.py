@@ -90,7 +90,7 @@ class Inner:
 def prepared(borrowed: Borrowed, hints: Hints) -> Hints:
     """Hints under which such a module makes a full pass. Any other module's hints stay as they are."""
     module = borrowed.module
-    if hints.call or hints.example:
+    if hints.call or hints.example or hints.recorded:
         return hints
     ids = torch.ones(BATCH, LENGTH, dtype=torch.long).cumsum(1)
     if network := _wrapped(borrowed, ids):

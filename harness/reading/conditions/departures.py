@@ -13,10 +13,10 @@ from ...tracing.ops import REFUSALS, describe, place_of
 from ...tracing.trace import traced
 from ..crashes import is_deliberate
 from ..leaks import READS_AHEAD, sees_the_future
-from ..masks.causality import MISSING, NOT_CAUSAL, is_causal
+from ..masks.causality import MISSING, NOT_CAUSAL
 from ..masks.causes import IGNORED, WINDOW_LOST
 from ..parts.attention.bias import DistanceBias
-from ..parts.attention.mask import WINDOW
+from ..parts.attention.mask import WINDOW, is_causal
 from ..parts.attention.read import MISREAD, site_of
 from ..parts.part import Deviation, Part
 from ..wiring.ends import is_product
@@ -76,6 +76,8 @@ def _lengthened(short: Part, long: Part) -> Part:
     if not (isinstance(short.form, Attention) and isinstance(long.form, Attention)):
         return short
     if is_causal(short) != is_causal(long) or len(long.found.faults) > len(short.found.faults):
+        return short
+    if "windows" in long.found.facts:  # they hold at one length only
         return short
     far = next((step for step in long.form.steps if isinstance(step, DistanceBias)), None)
     steps = tuple(far if far and isinstance(step, DistanceBias) else step for step in short.form.steps)

@@ -8,10 +8,10 @@ import torch
 
 from ...calling.hints import submodules
 from ...core.causes import Cause, Finding
-from ...core.formula import Attention
 from ...tracing.borrow import Borrowed, training
 from ...tracing.ops import REFUSALS, leaves
 from ..leaks import READS_AHEAD, sees_the_future
+from ..parts.attention.mask import is_causal
 from ..parts.attention.read import site_of
 from ..parts.part import Deviation, Part
 from ..parts.projection import is_weighted
@@ -75,10 +75,6 @@ def causality(borrowed: Borrowed, reading: Reading, masks: Masks) -> Iterator[Fi
         if not open_parts:
             detail = "An output" if own else "The model predicts at every position, and sees later words"
             yield (READS_AHEAD if own else MISSING).seen(detail, "Observed on its output.")
-
-
-def is_causal(part: Part) -> bool:
-    return isinstance(part.form, Attention) and bool(part.form.built_in and part.form.built_in.causal)
 
 
 def predicts_everywhere(reading: Reading) -> bool:

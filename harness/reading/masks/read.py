@@ -10,11 +10,10 @@ from ...calling.convention import NONE, Convention
 from ...calling.names import is_no_mask
 from ...core.case import SIDES, SITES
 from ...core.causes import Cause, Finding
-from ...core.formula import Attention
 from ...laws.behaviour import fill_thrown_away
 from ...tracing.borrow import Borrowed
 from ..crashes import refuses_every_mask
-from ..parts.attention.mask import INVERTED
+from ..parts.attention.mask import INVERTED, is_causal
 from ..parts.attention.read import site_of
 from ..parts.part import Deviation
 from ..wiring.reading import Reading
@@ -66,8 +65,7 @@ def _from_outputs(borrowed: Borrowed, reading: Reading, heads: int | None) -> Ma
 
 
 def causal_sites(reading: Reading) -> set[str]:
-    forms = [part.form for part in reading.attentions]
-    return {form.site for form in forms if isinstance(form, Attention) and form.built_in and form.built_in.causal}
+    return {site_of(part) for part in reading.attentions if is_causal(part)}
 
 
 @dataclass
@@ -153,6 +151,7 @@ class _Search:
             self._say(answer.deviation.cause, [answer], answer.deviation.detail, evidence)
         self._say(INVERTED, probe.having(Reaction.INVERTS), "another" if probe.having(Reaction.OBEYS) else "", evidence)
         on_queries = [each for each in probe.having(Reaction.ON_QUERIES) if SITES[each.site][1] == keys and not sites]
+        on_queries = [each for each in on_queries if not is_causal(each.part)]  # its own mask hides trailing padding
         self._say(causes.QUERY_AXIS, on_queries, "", evidence)
         deaf = [answer for answer in probe.having(Reaction.IGNORES) if answer.site in sites]
         self._say(causes.IGNORED, deaf, f"{subject} reaches some layers and not others", evidence)

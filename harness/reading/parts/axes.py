@@ -7,12 +7,29 @@ from torch import Tensor
 
 from ...core.case import Sizes
 from ...tracing.graph import Node
+from .places import by_place, labels_of
 
 Axes = tuple[int, ...]
 
 
-def canonical(node: Node, sizes: Sizes, features: Axes | None = None) -> Tensor | None:
-    """A traced tensor as [batch, length, features], if its shape shows those axes."""
+def canonical(node: Node, sizes: Sizes, features: Axes | None = None, value: Tensor | None = None) -> Tensor | None:
+    """A traced tensor as [batch, length, features], if its shape shows those axes or its history does.
+
+    A `value` of the same shape is arranged in its stead.
+    """
+    value = node.value if value is None else value
+    shown, lengths = _by_shape(replace(node, value=value), sizes, features), (sizes.length, sizes.memory_length)
+    counts = [node.value.shape.count(size) for size in (sizes.batch, *lengths)]
+    is_plain = node.value.ndim < 4 and max(counts) < 2 and sum(map(node.value.shape.count, {*lengths})) < 2
+    if (shown is not None and is_plain) or (labels := labels_of(node)) is None:
+        return shown
+    if features:
+        value, labels = (each.movedim(features, tuple(range(-len(features), 0))) for each in (value, labels))
+    followed = by_place(value, labels)
+    return followed if followed is not None and len(followed) == sizes.batch and followed.size(1) in lengths else shown
+
+
+def _by_shape(node: Node, sizes: Sizes, features: Axes | None) -> Tensor | None:
     value, lengths = node.value, (sizes.length, sizes.memory_length)
     if value.ndim < 2:
         return None
@@ -41,4 +58,4 @@ def canonical(node: Node, sizes: Sizes, features: Axes | None = None) -> Tensor 
 
 def layout_of(node: Node, sizes: Sizes, features: Axes | None = None) -> Tensor | None:
     """[batch, length, features] of indices into the flattened tensor."""
-    return canonical(replace(node, value=torch.arange(node.size).view(node.value.shape)), sizes, features)
+    return canonical(node, sizes, features, torch.arange(node.size).view(node.value.shape))

@@ -17,6 +17,7 @@ from .feedforward.cut import find_feed_forwards
 from .feedforward.experts_cut import find_experts
 from .flow import Cut, Flow, flow_of
 from .gains import with_gains_folded
+from .modulation import with_conditions_folded
 from .norm.cut import NormCut, find_norms
 
 ACTIVATIONS = {"relu", "gelu", "silu", "leaky_relu", "elu", "mish", "tanh", "sigmoid", "softmax"}
@@ -64,7 +65,7 @@ class Cuts:
 
 def simplified(trace: Trace) -> Trace:
     """With sums that stand for one projection or one product made into that. The given trace is used up."""
-    return with_score_sums_folded(with_gains_folded(with_adapters_folded(trace)))
+    return with_score_sums_folded(with_gains_folded(with_conditions_folded(with_adapters_folded(trace))))
 
 
 def cut(trace: Trace, roots: Mapping[Node, str] | None = None) -> Cuts:

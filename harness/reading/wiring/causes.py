@@ -131,3 +131,10 @@ SCRAMBLED = Cause(
     "Use `transpose` or `permute` to exchange axes.",
     explains=("unexplained", "unchecked.unreadable", "mask.ignored", "unchecked.mask", "positions.numbering"),
 )
+MISPLACED = Cause(
+    "layout.not-put-back",
+    "Vectors are rolled or cut into windows, and do not come back to their own positions.",
+    "Each position should get its own result.",
+    "Undo each step in reverse: merge the windows as they were cut, then roll by the opposite shift.",
+    explains=("unexplained", "unchecked.unreadable", "mask.window-joins-edges"),
+)

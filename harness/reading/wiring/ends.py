@@ -2,18 +2,15 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import takewhile
-
-import torch
-from torch import Tensor
 
 from ...core.case import Sizes
 from ...tracing.graph import Node, ancestors, between, piece
 from ...tracing.ops import KEEPS_VALUES, MOVES, PRODUCTS
 from ...tracing.trace import Trace
 from ..parts.attention.cut import AttentionCut
-from ..parts.axes import canonical
+from ..parts.axes import canonical, layout_of
 from ..parts.cuts import Cuts, cut
 from ..parts.feedforward.cut import FeedForwardCut
 from ..parts.feedforward.experts_cut import ExpertsCut
@@ -110,14 +107,14 @@ def first_mixing(trace: Trace, start: Node, end: Node) -> Node | None:
     """The step at which positions begin to affect one another, if `end` has a result for each of them."""
     sizes, way = trace.case.sizes, between([start], [end])
     sequences = [node for node in way if node.is_real and _positions(node, sizes) == _positions(start, sizes)]
-    if end not in sequences or (order := canonical(replace(start, value=_numbered(start)), sizes)) is None:
+    if end not in sequences or (order := layout_of(start, sizes)) is None:
         return None
     middle = order[:, order.shape[1] // 2].flatten()
     nudged = start.value.flatten().index_add(0, middle, middle.double().cos())
     values = dict(zip(sequences, piece([start], sequences)(nudged.view_as(start.value)), strict=True))
 
     def spreads(node: Node) -> bool:
-        moved = canonical(replace(node, value=(values[node] - node.value).abs() > 1e-9), sizes)
+        moved = canonical(node, sizes, value=(values[node] - node.value).abs() > 1e-9)
         return moved is not None and int(moved.any(2).any(0).sum()) > 1
 
     return next(filter(spreads, sequences)) if spreads(end) else None
@@ -125,10 +122,6 @@ def first_mixing(trace: Trace, start: Node, end: Node) -> Node | None:
 
 def _positions(node: Node, sizes: Sizes) -> tuple[int, ...] | None:
     return None if (value := canonical(node, sizes)) is None else tuple(value.shape[:2])
-
-
-def _numbered(node: Node) -> Tensor:
-    return torch.arange(node.size).view(node.value.shape)
 
 
 def exit_of(trace: Trace, fronts: Mapping[str, Front]) -> Node | None:

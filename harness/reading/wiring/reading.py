@@ -23,7 +23,7 @@ from ..parts.read import read_parts
 from . import encodings
 from .encodings import Encoding
 from .ends import Front, exit_of, first_mixing, front_of, is_cut_into_patches, is_product
-from .scrambling import scrambled
+from .scrambling import misplaced, scrambled
 from .splice import Ends, Point
 from .wiring import Wiring, read_wiring
 
@@ -139,14 +139,17 @@ def _read_layers(borrowed: Borrowed, reading: Reading) -> Reading:
     convention, sizes, shape = reading.convention, reading.convention.sizes, reading.whole.output.value.shape
     if len(shape) == 3 and shape[1] == sizes.memory_length != sizes.length:
         return reading.unreadable("its output has the length of the input that it attends to")
-    reading = _with_ends(borrowed, reading)
+    reading = reading if convention.is_recorded else _with_ends(borrowed, reading)
     if convention.tokens and not reading.ends:
         return reading.unreadable("no layers were found between an embedding of each input and the output")
     try:
         wiring = wiring_of(borrowed, reading.body(), reading.body_case(sizes))
     except MISREAD:  # its behaviour can still be probed
         return replace(reading, ends=None).unreadable("its layers could not be run apart from its ends")
+    if reading.ends and not wiring.attentions:
+        return replace(reading, ends=None).unreadable("its attention lies outside of what was taken for its layers")
     reshapes = scrambled(reading.whole, wiring.parts) if wiring.attentions else ()
+    reshapes = misplaced(reading.whole) if convention.is_recorded else reshapes
     reading = replace(reading, wiring=wiring, others=(*reading.others, *reshapes))
     for stream, front in reading.fronts.items() if reading.ends else ():
         reading = _with_front(borrowed, reading, stream, front)

@@ -11,7 +11,8 @@ from ...tracing.trace import Trace
 from ..parts.axes import canonical
 from ..parts.feedforward.experts_cut import ExpertsCut
 from ..parts.part import Part
-from .causes import SCRAMBLED
+from ..parts.places import in_order, labels_of
+from .causes import MISPLACED, SCRAMBLED
 
 
 def scrambled(trace: Trace, parts: list[Part]) -> Iterator[Finding]:
@@ -33,3 +34,18 @@ def scrambled(trace: Trace, parts: list[Part]) -> Iterator[Finding]:
         if mixed:
             evidence = "Observed: it moves vectors to other rows and positions."
             yield SCRAMBLED.seen(f"{list(before.value.shape)} to {list(shape)}", evidence, [node.place])
+
+
+def misplaced(trace: Trace) -> Iterator[Finding]:
+    """A sum of vectors from two places, or an output in another order. Its cause is the latest roll, if any."""
+    output, nodes = trace.output, ancestors([trace.output])
+    sums = (node for node in nodes if node.op == "add" and len(node.sources) == 2)
+    pairs = [(node, labels_of(node.sources[0]), labels_of(node.sources[1])) for node in sums]
+    pairs.append((output, labels_of(output), in_order(*output.value.shape[:2])[..., None].expand_as(output.value)))
+    for node, one, other in pairs:
+        if one is None or other is None or one.shape != other.shape or torch.equal(one, other):
+            continue
+        if torch.equal(one.flatten().sort().values, other.flatten().sort().values):
+            rolls = [each for each in nodes if each.op == "roll" and each.index < node.index]
+            yield MISPLACED.seen("", "Observed by following each vector's position.", [[node, *rolls][-1].place])
+            return

@@ -1,5 +1,6 @@
 """What is added to the scores to tell positions apart: it should depend on the distance alone."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -15,11 +16,13 @@ from ..flow import Flow
 from ..part import Deviation, Found, Unknown, fault
 from .grid import Weighing
 from .mask import Hiding
+from .planes import by_offset
 
 ALIBI = design(
     "scores.alibi", "Scores fall with the distance, at a fixed slope in each head (ALiBi).", at=("add", "sub")
 )
 BY_DISTANCE = design("scores.distance-bias", "Scores get {a bias} for each distance and head.", at=("add",))
+BY_OFFSET = design("scores.offset-bias", "Scores get a bias for each offset on a plane, and each head.", at=("add",))
 FAVOURS_FAR = Cause(
     "scores.bias-favours-far-keys",
     "The linear bias on the scores rises with the distance, so the farthest keys count most.",
@@ -62,6 +65,12 @@ class DistanceBias(Step):
         return scores + self.times * weights["distance.weight"][torch.tensor(self.buckets)[place]].permute(2, 0, 1)
 
 
+@dataclass(frozen=True)
+class OffsetBias(Step):
+    def on_scores(self, weights: Weights, scores: Tensor) -> Tensor:
+        return scores + weights["offsets.weight"]
+
+
 def read_bias(flow: Flow, weighing: Weighing, hiding: Hiding) -> Found:
     seen, nodes = ~hiding.hidden, weighing.scoring.nodes
     added = [parent for node in nodes for parent in node.parents if parent not in flow.live and parent.is_real]
@@ -69,6 +78,9 @@ def read_bias(flow: Flow, weighing: Weighing, hiding: Hiding) -> Found:
     if not seen.any() or float(bias.abs().max()) < 1e-12:
         return _by_query_alone(hiding.resting, seen, weighing)
     tables = {root for each in added for root in parameters_of(each) if root.value.ndim == 2}
+    is_off_the_line = weighing.is_in_blocks or not _follows_the_distance(bias, seen)
+    if is_off_the_line and (on_a_plane := _on_a_plane(hiding.resting, seen, nodes)):
+        return on_a_plane
     if len(tables) == 1:
         return _learned(weighing, tables.pop(), hiding)
     back = distances(*bias.shape[2:]).expand_as(bias)
@@ -88,6 +100,25 @@ def read_bias(flow: Flow, weighing: Weighing, hiding: Hiding) -> Found:
     slots, facts = {"distance.weight": Slot((table,))}, {"positions": "a fixed bias by distance"}
     return Found(
         [Deviation(BY_DISTANCE, "a fixed bias", None, nodes)], steps=(step_by_table,), slots=slots, facts=facts
+    )
+
+
+def _follows_the_distance(bias: Tensor, seen: Tensor) -> bool:
+    both = seen[..., 1:, 1:] & seen[..., :-1, :-1]
+    return difference(bias[..., 1:, 1:][both], bias[..., :-1, :-1][both]) <= COARSE
+
+
+def _on_a_plane(resting: Tensor, seen: Tensor, nodes: Sequence[Node]) -> Found | None:
+    """However it is computed. It has one size, so the formula takes it as it was measured."""
+    table, counted = resting.masked_fill(~seen, 0), seen[0, 0]
+    if table.size(2) != table.size(3) or difference(table, table[:1].expand_as(table)) > COARSE:
+        return None
+    mixed = table[0].movedim(0, -1) @ torch.arange(2.0, table.size(1) + 2).sqrt()  # so that every head counts
+    if (plane := by_offset(mixed, counted)) is None:
+        return None
+    words, slots = f"a bias for each offset on a plane of {plane}", {"offsets.weight": Slot((table[0].clone(),))}
+    return Found(
+        [Deviation(BY_OFFSET, "", None, nodes)], steps=(OffsetBias(),), slots=slots, facts={"positions": words}
     )
 
 

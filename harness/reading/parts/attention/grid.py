@@ -51,6 +51,11 @@ class Weighing:
     normalising: Piece
     held: Sequence[Node]  # maxima that are taken out before a softmax, and are held at zero
 
+    @property
+    def is_in_blocks(self) -> bool:
+        """Whether the scores of some pairs are never computed."""
+        return sum(each.numel() for each in self.products.labels) < self.products.shape.numel()
+
     def logits_of(self, products: Tensor | float) -> Tensor:
         return self.logits.read(self._scored(products), -torch.inf)
 

@@ -8,12 +8,14 @@ from torch import Tensor
 
 from ....core.case import future
 from ....core.causes import Cause, design
-from ....core.formula import Reach, distances
+from ....core.formula import Attention, Reach, distances
 from ....tracing.graph import Node
-from ..part import Deviation, Found, Unknown, fault
+from ..part import Deviation, Found, Part, Unknown, fault
 from .grid import Weighing
+from .windows import read_windows
 
 FIRM = -1e4  # no trained score overcomes this
+FIRM_IN_WINDOWS = -80.0  # the Swin Transformer adds -100 to its bias, and its heirs have kept that
 MASKING = ("masked_fill", "where", "add")
 
 WINDOW = design("mask.window", "Each query sees {only a window or a chunk of the keys}.", at=MASKING)
@@ -90,10 +92,17 @@ class Hiding:
         return self.resting.masked_fill(self.early, 0)
 
 
+def is_causal(part: Part) -> bool:
+    return isinstance(part.form, Attention) and bool(part.form.built_in and part.form.built_in.causal)
+
+
 def hiding_of(weighing: Weighing, scale: float = 1.0, cap: float | None = None, bias: Tensor | None = None) -> Hiding:
     """`bias` is what the logits rest at without any mask, where that is known."""
     resting = weighing.logits_of(0.0)
-    firm = resting <= FIRM * min(1.0, abs(scale)) * 0.999  # a fill may be scaled along with the scores
+    fill = (
+        FIRM_IN_WINDOWS if weighing.is_in_blocks else FIRM * min(1.0, abs(scale))
+    )  # it may be scaled along with the scores
+    firm = resting <= fill * 0.999
     filled = (weighing.logits_of(1.0) == resting) & ~firm
     lowered, by = _lowered(resting if bias is None else resting - bias, firm | filled)
     early = firm | filled | lowered
@@ -110,7 +119,9 @@ def hiding_of(weighing: Weighing, scale: float = 1.0, cap: float | None = None, 
         )
     elif lowered.any():
         deviation = Deviation(WEAK_FILL, f"get {by:g} added", None, scoring)
-    elif late.any() and torch.allclose(shares[~late & ~early], logits.softmax(-1)[~late & ~early]):
+    elif (late & ~(early | late).all(-1, keepdim=True)).any() and torch.allclose(
+        shares[~late & ~early], logits.softmax(-1)[~late & ~early]
+    ):
         deviation = Deviation(LATE, "", None, weighing.normalising.nodes)
     return Hiding(resting, early, late, deviation)
 
@@ -139,6 +150,8 @@ def read_built_in(hiding: Hiding, given: Tensor, weighing: Weighing) -> Found:
     weak = Found([replace(hiding.deviation, evidence=observed)] if hiding.deviation else [])
     if reach := next((each for each in reaches(hidden, known) if matches(each(*hidden.shape[2:]))), None):
         return weak + _described(reach, nodes)
+    if bool((hidden == hidden[0, 0]).all()) and (windows := read_windows(hidden[0, 0], nodes)):
+        return weak + windows
     if hidden.all():
         return fault(INVERTED, "", nodes, observed)
     if problem := _misshapen(hidden[0, 0], matches):

@@ -18,6 +18,7 @@ from ..flow import Flow
 from ..part import Deviation, Found, Part, Sort, Unknown, fault, unknown
 from ..projection import Projection
 from ..slots import vector_slot
+from .added import without_added_positions
 from .bias import read_bias
 from .cut import AttentionCut
 from .features import Features, read_features
@@ -54,7 +55,8 @@ def read_attention(flow: Flow, cut: AttentionCut, scalars: Collection[int]) -> P
     except MISREAD as error:
         firsts = [cut.latents[each].down if each in cut.latents else each for each in cut.firsts]
         return _part(cut, [firsts[0], firsts[-1], firsts[-1]], _unknown(error, cut.core))
-    part = _part(cut, sources, found)
+    part = without_added_positions(flow, _part(cut, sources, found))
+    found = part.found
     extra = zip(("k.extra", "v.extra"), learned_keys(cut), strict=False)
     found += Found(slots={role: vector_slot(node) for role, node in extra})
     inside = None

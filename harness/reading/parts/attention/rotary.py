@@ -5,7 +5,7 @@ It is sound if it turns pairs of features, queries and keys alike, by an angle t
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from ....tracing.graph import Node
 from ....tracing.origins import Origins
 from ..part import Deviation, Found, Unknown
 from . import rotary_causes as causes
+from .planes import Plane, turning_by_axis
 
 ROTARY = design("positions.rotary", "Queries and keys are turned by their positions: {rotary}.", at=("mul",))
 TOLERANCE = 2e-4  # a table that was computed in float32 is this far off after 500 positions
@@ -30,6 +31,7 @@ class Rotary(Step):
     frequencies: tuple[tuple[float, ...], ...]  # falling; for all heads alike, or for each
     gain: float = 1.0
     table: Tensor | None = field(default=None, compare=False, repr=False)  # [head, position, pair], as it was rounded
+    plane: tuple[int, ...] = field(default=(), compare=False)  # where pairs turn by axis, and only the table holds
 
     def on_heads(self, weights: Weights, name: str, heads: Tensor) -> Tensor:
         if name == "v":
@@ -117,6 +119,8 @@ def _read_turns(q: Mixing, k: Mixing, nodes: Sequence[Node], crosses: bool) -> T
         raise Fault(causes.UNLIKE, "Queries and keys pair their features differently")
     slots = torch.where(_matrices(q, slots)[0, 0, 0].det()[:, None] < 0, slots.flip(1), slots)
     (turns, tolerance), (key_turns, _) = _turns(q, slots), _turns(k, slots)
+    if not crosses and (plane := turning_by_axis(turns[0, 0], tolerance)):
+        return _by_axis(q, k, slots, turns, key_turns, plane, nodes)
     speeds, key_speeds = _speeds(turns, tolerance), _speeds(key_turns, tolerance)
     together = turns[:, :, 0] * key_turns[:, :, 0].conj()
     if float((speeds - key_speeds).abs().max()) > tolerance:
@@ -127,6 +131,25 @@ def _read_turns(q: Mixing, k: Mixing, nodes: Sequence[Node], crosses: bool) -> T
             raise Unknown("rotary positions that start elsewhere for the keys")
         raise Fault(causes.UNLIKE, "A word's key is turned as if it stood at another position than its query")
     return _described(q, k, slots, speeds, max(turns, key_turns, key=lambda each: each.shape[2]), together.real, nodes)
+
+
+def _by_axis(
+    q: Mixing, k: Mixing, slots: Tensor, turns: Tensor, key_turns: Tensor, plane: Plane, nodes: Sequence[Node]
+) -> Turned:
+    """It has one size, so the formula takes the table as it was measured."""
+    together = turns * key_turns.conj()
+    if float((together.imag / together.abs()).abs().max()) > HALF_TOLERANCE:
+        raise Fault(causes.UNLIKE, "Keys are turned otherwise than queries")
+    if float((turns - turns[:1, :1]).abs().max()) > TOLERANCE:
+        raise Unknown("rotary positions by axis that differ from head to head")
+    speeds = torch.arange(len(slots), 0.0, -1).expand(turns.size(1), -1)  # they only keep the pairs in order
+    turned, words = (
+        _described(q, k, slots, speeds, turns, together.real[:, :, 0], nodes),
+        f"rotary by axis on a plane of {plane}",
+    )
+    deviations = [Deviation(ROTARY, words, None, nodes)]
+    steps = tuple(replace(step, plane=plane.sides) for step in turned.found.steps if isinstance(step, Rotary))
+    return replace(turned, found=Found(deviations, steps=steps, facts={"positions": words}))
 
 
 def _require_positions(q: Mixing, k: Mixing) -> None:
@@ -193,6 +216,10 @@ def _speeds(turns: Tensor, tolerance: float) -> Tensor:
     angles = first.abs() * torch.arange(1, turns.shape[2])[:, None]
     if bool((slips.cumsum(2).abs() <= angles / 100 + tolerance).all()):
         raise Fault(ROTARY_PRECISION)
+    slowest = first[0, 0, 0].abs().argmin()
+    moves = (steps[..., slowest, None] / first[..., slowest, None]).round()  # in positions
+    if not bool((torch.polar(torch.ones_like(steps), steps - moves * first) - 1).abs().max() <= 100 * tolerance):
+        raise Unknown("rotary positions along several axes")
     start = int((slips.abs() > tolerance).any(0).any(0).any(-1).nonzero()[0]) + 1
     raise Fault(causes.UNEVEN, f"from position {start} on")
 

@@ -1,12 +1,13 @@
 """Find the norms among some nodes. A norm runs from its first statistic to its gain and bias."""
 
 from collections.abc import Container, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ....tracing.graph import Node, unmoved
 from ....tracing.ops import CASTS
 from ..axes import canonical
 from ..flow import Cut, Flow
+from ..modulation import CONDITIONED
 
 STATISTICS = {"mean", "sum", "var", "std", "var_mean", "std_mean", "norm"}
 WHOLE_NORMS = {"layer_norm", "rms_norm", "group_norm", "instance_norm", "normalize"}
@@ -50,7 +51,7 @@ def _norm_from(flow: Flow, first: Node, free: Container[Node]) -> NormCut | None
     by_length = any(node.op in ("norm", "normalize") for node in nodes)
     while step := next((each for each in end.children if each in free and flow.inputs(each) == [end]), None):
         constant = by_length and step.op in SCALES and all(p.size == 1 and not p.weighty for p in step.parents[1:])
-        if not ((affine := _affine(step, gain, bias)) or step.op in CASTS or constant):
+        if not ((affine := _modulated(step, gain, bias) or _affine(step, gain, bias)) or step.op in CASTS or constant):
             break
         nodes.append(end := step)
         gain, bias = affine or (gain, bias)
@@ -92,6 +93,20 @@ def _ends_norm(flow: Flow, node: Node, origin: Node, free: Container[Node]) -> b
     """Another stage, or a sum of two tensors of the full size, as in a residual connection."""
     joins = node.op == "add" and sum(each.size == origin.size for each in flow.inputs(node)) > 1
     return joins or (node not in free and unmoved(node) is not origin)
+
+
+def _modulated(node: Node, gain: Node | None, bias: Node | None) -> tuple[Node | None, Node | None] | None:
+    """A condition may scale and shift what has a gain and a bias already."""
+    if (by := next((each for each in node.parents if each.op == CONDITIONED), None)) is None:
+        return None
+
+    def joined(own: Node) -> Node:
+        value = own.value.flatten() * by.value if node.op == "mul" else own.value.flatten() + by.value
+        return replace(by, value=value, parents=(own, by))
+
+    if node.op == "mul":
+        return joined(gain) if gain else by, bias and joined(bias)
+    return gain, joined(bias) if bias else by
 
 
 def _affine(node: Node, gain: Node | None, bias: Node | None) -> tuple[Node | None, Node | None] | None:

@@ -1,0 +1,204 @@
+"""Images, conditions and windows: what a diffusion Transformer or a Swin Transformer must do."""
+
+import itertools
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import nn
+
+from transformer_spec.calling import names
+from transformer_spec.core.case import Case, Sizes
+from transformer_spec.core.clause import BLOCKS, MODULE, Broken, Need, NotRun, clause
+from transformer_spec.core.compare import EXACT, difference
+from transformer_spec.core.subject import Subject
+from transformer_spec.laws import families
+from transformer_spec.spec.subjects import build
+from transformer_spec.tracing.ops import REFUSALS, defined_at
+
+PLANE, WINDOW = (4, 6), 2
+
+
+def windowed(shape, sizes, seed):
+    """The tutorial's encoder layer on a plane, in shifted windows of 2 x 2 that are cut at its edges."""
+    layer = build("encoder_layer", shape, Sizes(sizes.batch, math.prod(PLANE)), seed)
+    window = (torch.cartesian_prod(*map(torch.arange, PLANE)) + 1) // WINDOW
+    apart = (window[:, None] != window).any(-1)
+
+    def call(case):
+        return layer.call(case.with_masks(pairs={"self": apart.to(case.x.device)}))
+
+    return replace(layer, kind="module", call=call, design=None, padded=(), paired=(), plane=PLANE)
+
+
+@dataclass
+class Denoiser(Subject):
+    """Its pixels are patches, a timestep shifts them, and they attend to a padded text."""
+
+    def case(self, seed=0, sizes=None, masked=True):
+        generator, width = torch.Generator().manual_seed(seed), self.widths["x"]
+        image, text = (torch.randn(3, *each, generator=generator).double() for each in ((width, *PLANE), (5, width)))
+        inputs = {"x": image, "t": torch.arange(3), "text": text, "text_mask": torch.zeros(3, 5, dtype=torch.bool)}
+        return Case({name: each.to(self.device) for name, each in inputs.items()}, seed=seed)
+
+
+def denoiser(shape, sizes, seed):
+    layer = build("decoder_layer", shape, sizes, seed)
+
+    def call(case, through_the_layer=True):
+        x = case.x.flatten(2).mT + case.inputs["t"][:, None, None] * torch.arange(shape.width).to(case.x).cos()
+        given = Case({"x": x, "memory": case.inputs["text"]}, {"memory": case.inputs["text_mask"]})
+        return (layer.call(given) if through_the_layer else x).mT.unflatten(2, PLANE)
+
+    return Denoiser(
+        nn.Sequential(layer.module),
+        "module",
+        call,
+        {"x": shape.width},
+        arguments={name: name for name in ("t", "text", "text_mask")},
+        results=lambda case: [call(case)],
+        bypassed=lambda case: call(case, through_the_layer=False),
+    )
+
+
+SUBJECTS = {"windowed": windowed, "denoiser": denoiser}
+
+
+@clause(
+    "condition.each-has-an-effect",
+    source="Peebles and Xie, DiT §3.2",
+    why="A denoiser that never sees its timestep, or its text, still lowers its loss.",
+    met_in="decoder.py:TransformerDecoderLayer.forward",
+    kinds=MODULE,
+    needs=[Need.ARGUMENTS],
+    slow=True,
+)
+def test_another_condition_gives_another_output(subject, case):
+    """A row that gets another row's timestep, label or text gives another output."""
+    named = {stream: name for stream, name in subject.arguments.items() if names.IS_CONDITION(name)}
+    others = {stream: case.inputs[stream].roll(1, 0) for stream in named}
+    others = {stream: other for stream, other in others.items() if not other.equal(case.inputs[stream])}
+    if not others:
+        raise NotRun("it takes no condition that differs from row to row")
+    with torch.no_grad():
+        first = subject.results(case.map_inputs(torch.clone))
+        for stream, other in others.items():
+            second = subject.results(case.map_inputs(torch.clone).with_inputs(**{stream: other}))
+            if all(difference(*pair) <= EXACT for pair in zip(first, second, strict=True)):
+                evidence = "Observed: the rows may exchange theirs, and every output stays the same."
+                raise Broken(families.NO_EFFECT.seen(f"`{named[stream]}`", evidence, [defined_at(subject.module)]))
+
+
+@clause(
+    "mask.given-padding-is-invisible",
+    source="Vaswani et al. §3.2.3",
+    why="A text's mask is easily left out of cross-attention, and a convolution or a norm reads past any mask.",
+    met_in="decoder.py:TransformerDecoderLayer.forward",
+    kinds=MODULE,
+    needs=[Need.ARGUMENTS],
+    slow=True,
+)
+def test_what_a_given_mask_hides_reaches_no_output(subject, case):
+    """Under a mask that a call takes beside some input, what stands at a padded position changes no other output."""
+    tried = False
+    for stream, name in subject.arguments.items():
+        mask = case.inputs[stream]
+        if not (names.IS_PADDING_MASK(name) and mask.ndim == 2 and mask.size(1) > 3):
+            continue
+        beside = [other for other, x in case.inputs.items() if other != stream and x.shape[:2] == mask.shape]
+        last = (torch.arange(mask.size(1)) == mask.size(1) - 1).expand_as(mask).to(mask.device)
+        masked = [case.with_inputs(**{stream: each.to(mask.dtype)}) for each in (last, ~last)]  # in either sense
+        gaps = [pull_of_the_last(subject, each, other) for other in beside for each in masked]
+        if not gaps or None in gaps or not any(gaps) or mask.is_floating_point() and mask.min() < 0:
+            continue
+        tried = True
+        if min(gaps) > EXACT:
+            evidence = f"Observed: other values at a padded position move the output by {min(gaps):.2g}."
+            raise Broken(families.PADDING_SEEN.seen(f"`{name}`", evidence, [defined_at(subject.module)]))
+    if not tried:
+        raise NotRun("it takes no mask beside an input of that length")
+
+
+def pull_of_the_last(subject, case, stream):
+    """On the other outputs, as it holds the second position's values or the third's. None if that cannot be told."""
+    x, outputs = case.inputs[stream], []
+    for source in 1, 2:
+        changed = torch.cat([x[:, :-1], x[:, source, None]], 1)
+        try:
+            with torch.no_grad():
+                outputs.append(subject(case.map_inputs(torch.clone).with_inputs(**{stream: changed})).nan_to_num())
+        except REFUSALS:
+            return None
+    if outputs[0].shape[:2] == x.shape[:2]:
+        return difference(*(each[:, :-1] for each in outputs))
+    return None if stream == "x" else difference(*outputs)
+
+
+@clause(
+    "patches.come-back-where-they-were-taken",
+    source="Peebles and Xie, DiT §3.2",
+    why="Patches that are put back in another order still train, and on a square image nothing raises.",
+    formula="unpatchify(patchify(image)) keeps each pixel's place",
+    met_in="encoder.py:TransformerEncoderLayer.forward",
+    kinds=MODULE,
+    needs=[Need.BYPASS],
+    slow=True,
+)
+def test_a_pixel_reaches_its_own_place(subject, case):
+    """With the layers passed over, a change to one pixel of the input shows at that pixel of the output."""
+    with torch.no_grad():
+        output, sides = subject.bypassed(case.map_inputs(torch.clone)), case.x.shape[2:]
+        if len(sides) < 2 or output.shape[2:] != sides:
+            raise NotRun("it does not turn an image into one of the same size")
+        for pixel in itertools.product(*({0, side // 3, side - 1} for side in sides)):
+            nudged = case.map_inputs(torch.clone)
+            nudged.x[(..., *pixel)] += case.noise(nudged.x[(..., *pixel)])
+            moved = (subject.bypassed(nudged) - output).abs().amax((0, 1)) > EXACT
+            if moved.any() and not moved[pixel]:
+                evidence = f"Observed: pixel {list(pixel)} moves {moved.nonzero()[0].tolist()}, and not its own place."
+                raise Broken(families.PATCHES_MOVED.seen("", evidence, [defined_at(subject.module)]))
+
+
+def moved_by(subject, case, position):
+    """[position]: where the output changes when the input does at one of them."""
+    where = (torch.arange(case.sizes.length) == position).expand(case.sizes.batch, -1)
+    with torch.no_grad():
+        return (subject(case.redrawn("x", where)) - subject(case)).abs().amax((0, 2)) > 1e-9
+
+
+@clause(
+    "window.keeps-opposite-edges-apart",
+    source="Liu et al., Swin Transformer §3.2",
+    why="A roll brings opposite edges together, and only the shift's mask keeps them from attending to each other.",
+    met_in="masks.py:merge_masks",
+    kinds=BLOCKS + MODULE,
+    needs=[Need.DOUBT, Need.PLANE],
+    slow=True,
+)
+def test_no_window_wraps_round_the_plane(subject, case):
+    """A corner reaches the opposite edge of its plane only if it reaches all that lies between."""
+    for corner in 0, case.sizes.length - 1:
+        moved = moved_by(subject, case.unmasked(), corner).view(subject.plane)
+        for axis in range(moved.ndim):
+            along = moved.movedim(axis, 0).flatten(1).any(1)
+            assert along.all() or not (along[0] and along[-1]), f"along axis {axis}, a corner reaches both edges"
+
+
+@clause(
+    "window.is-mutual",
+    source="Liu et al., Swin Transformer §3.2",
+    why="If the roll is not undone, each position gets the result of another, and the model still trains.",
+    formula="p reaches q exactly when q reaches p",
+    met_in="masks.py:merge_masks",
+    kinds=BLOCKS + MODULE,
+    needs=[Need.DOUBT, Need.ROWS],
+    slow=True,
+)
+def test_a_position_is_reached_by_those_that_it_reaches(subject, case):
+    """In a layer of windows, two positions reach each other or neither reaches the other."""
+    if subject.causal or case.x.ndim != 3 or not case.x.is_floating_point():
+        raise NotRun("it is no layer of windows")
+    for position in 0, case.sizes.length // 2:
+        reached = moved_by(subject, case.unmasked(), position).nonzero()[:, 0].tolist()
+        for other in reached[:: max(len(reached) // 4, 1)] + reached[-1:]:
+            assert moved_by(subject, case.unmasked(), other)[position], f"{position} reaches {other}, and not back"

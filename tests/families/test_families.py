@@ -1,0 +1,78 @@
+"""Models that cannot be read in one piece are judged layer by layer."""
+
+import pytest
+import torch
+from torch import nn
+
+from families.models import WIDTH, Attention, Classifier, Denoiser, Detector, Stages, feed_forward
+from transformer_spec import check
+
+
+def checked(kind, slip):
+    torch.manual_seed(0)
+    return check(kind(slip), example=kind.example())
+
+
+@pytest.mark.parametrize(
+    "kind, way, design",
+    [
+        (Denoiser, None, "wiring.modulated"),
+        (Denoiser, "own gains", "wiring.modulated"),
+        (Stages, None, "mask.windows"),
+        (Classifier, "bias", "scores.offset-bias"),
+        (Classifier, "rotary", "positions.rotary"),
+        (Detector, None, "positions.on-queries-and-keys"),
+    ],
+)
+def test_a_sound_model_is_a_variant(kind, way, design):
+    report = checked(kind, way)
+    assert report.verdict == "variant", report
+    assert design in [each.id for each in report.findings]
+
+
+@pytest.mark.parametrize(
+    "kind, slip, cause",
+    [
+        (Denoiser, "unscaled", "attention.scale"),
+        (Denoiser, "first row's condition", "call.rows-mix"),
+        (Denoiser, "timestep unused", "condition.unused"),
+        (Denoiser, "text mask unused", "mask.given-padding-seen"),
+        (Denoiser, "patches in a row", "layout.patches-moved"),
+        (Denoiser, "sides swapped", "layout.patches-moved"),
+        (Stages, "shift unmasked", "mask.window-joins-edges"),
+        (Stages, "roll not undone", "layout.not-put-back"),
+        (Detector, "no residual", "wiring.residual-missing"),
+    ],
+)
+def test_a_slip_is_named_alone(kind, slip, cause):
+    report = checked(kind, slip)
+    assert [each.id for each in report.findings if each.severity == "fault"] == [cause], report
+
+
+@pytest.mark.parametrize(
+    "kind, slip",
+    [
+        (Denoiser, "no positions"),
+        (Stages, "a running sum between"),
+        (Stages, "stage dropped"),
+        (Classifier, "scrambled bias"),
+    ],
+)
+def test_sound_layers_alone_make_no_pass(kind, slip):
+    assert not checked(kind, slip)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.gains = nn.LayerNorm(WIDTH, elementwise_affine=False), nn.Linear(WIDTH, 2 * WIDTH)
+        self.attention, self.feed = Attention(), feed_forward(WIDTH)
+
+    def forward(self, x, anything):
+        early, late = self.gains(anything)[:, None].chunk(2, -1)
+        x = x + self.attention(self.norm(x) * early)
+        return x + self.feed(self.norm(x) * late)
+
+
+def test_a_condition_is_guessed_under_any_name():
+    assert check(Block()).verdict == "variant"
