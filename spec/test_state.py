@@ -78,9 +78,9 @@ def test_no_parameter_hides_in_a_plain_list(subject, case):
     claims=[58, 76, 85],
 )
 def test_no_weight_serves_twice(subject, case):
-    """No two projections, norms or layers share a weight."""
+    """No two projections, norms or layers share a weight, other than a table of biases by distance."""
     seen = {}
-    for role, slot in subject.slots.items():
+    for role, slot in (each for each in subject.slots.items() if not each[0].endswith(".distance.weight")):
         assert (other := seen.setdefault(slot.start, role)) == role, f"{role} and {other} are one weight"
 
 

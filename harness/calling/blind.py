@@ -36,7 +36,9 @@ class Blind:
     def read(self, convention: Convention) -> Convention:
         for name in free_arguments(convention):
             channel = self._channel(convention, name)
-            if channel and (not convention.covers(channel) or self._takes_all(convention.given({name: channel}))):
+            if channel and (
+                not convention.covers(channel) or (channel.pairs and self._takes_all(convention.given({name: channel})))
+            ):
                 convention = convention.given({name: channel})
         return convention
 

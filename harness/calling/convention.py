@@ -1,5 +1,6 @@
 """A convention is how a module wants to be called. It turns a case into arguments, and the result into an output."""
 
+import contextlib
 import inspect
 import math
 from collections.abc import Callable, Mapping
@@ -16,6 +17,7 @@ from ..core.subject import draw_tokens
 from ..tracing.ops import invoke_users_code, leaves
 from ..tracing.private import version_of
 from .channel import Channel
+from .cropping import Crop
 
 BATCH_FIRST, SEQUENCE_FIRST, UNBATCHED = "batch first", "sequence first", "unbatched"
 IN_HEADS = "already split into heads"  # two of them
@@ -52,6 +54,7 @@ class Convention:
     returns: str = ""  # the layout of its output, once that is known
     drops_last: bool = False  # the module cuts the last token off its target, so one more is passed
     pick: int = 0  # which of the tensors that it returns is the output, counted from the likeliest
+    crops: bool = False  # whether the layers get only the first of a front end's many positions
     is_recorded: bool = False  # whether it is a layer, called as its model was seen to
 
     @property
@@ -170,7 +173,8 @@ class Convention:
             if name not in values or parameter.kind is parameter.KEYWORD_ONLY:
                 break
             args.append(values.pop(name))
-        result = invoke_users_code(self.function, *args, **values)
+        with Crop() if self.crops else contextlib.nullcontext():
+            result = invoke_users_code(self.function, *args, **values)
         if not torch.is_grad_enabled():  # a write to an input shows only here, so that it spoils no other clause
             for key, copy in copies.items():
                 if version_of(copy):

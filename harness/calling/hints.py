@@ -26,6 +26,7 @@ class Hints:
     pad_id: int | None = None
     generate: Callable[..., Any] | None = None
     recorded: tuple[Any, Any] | None = None  # the call that a layer got from its model
+    may_crop: bool = True  # whether the layers may get only the first of a front end's many positions
 
     def __post_init__(self) -> None:
         if self.kind not in (None, *KINDS):

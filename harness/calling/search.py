@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import math
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -15,6 +16,7 @@ from ..core.case import Case, Sizes
 from ..tracing.ops import REFUSALS, Widen, leaves
 from .channel import ADDITIVE, ATTEND, OPPOSITE, Channel
 from .convention import BATCH_FIRST, IN_HEADS, NONE, SEQUENCE_FIRST, UNBATCHED, Convention, Filler, Source
+from .cropping import MANY
 from .hints import Hints, likely_lengths, likely_widths
 from .shapes import likely_shapes
 from .tables import table_arguments
@@ -103,7 +105,9 @@ class Search:
             if more.keys() - each.arguments.keys()
         ]
         shaped = list(self._shaped(usual))
-        if any(len(shape) > 2 for each in shaped[:1] for shape in each.shapes.values()) and self._takes_images():
+        if self._takes_sound() or (
+            any(len(shape) > 2 for each in shaped[:1] for shape in each.shapes.values()) and self._takes_images()
+        ):
             yield self._running(shaped), True
         yield self._running([*plain, *longer, *self._with_tables(plain)]), False
         yield self._running(self._conventions(distinct_sizes, layouts, other_widths=True)), False
@@ -185,6 +189,11 @@ class Search:
         is_optional = re.search("ids|token", first) and all(each.default is not each.empty for each in others)
         return shown or (not is_optional and any(isinstance(each, nn.Conv2d) for each in self.module.modules()))
 
+    def _takes_sound(self) -> bool:
+        """Its first weights are a convolution that is more than a projection."""
+        first = next((each for each in self.module.modules() if [*each.parameters(recurse=False)]), None)
+        return isinstance(first, nn.Conv1d) and first.kernel_size != (1,) and self.has_words
+
     def _shaped(self, sizes: Sizes) -> Iterator[Convention]:
         """An image or a spectrogram, alone or as what a decoder of token ids attends to."""
         required = {name: NONE for name, p in self.parameters.items() if p.default is p.empty}
@@ -200,7 +209,8 @@ class Search:
             convention = Convention(
                 self.function, self.parameters, arguments, {"x": FEW_IDS}, tokens, sizes=sizes, shapes={stream: shape}
             )
-            yield convention.at_length(stream, sizes.of(stream) + 12)
+            crops = self.hints.may_crop and math.prod(shape[1:]) >= MANY
+            yield replace(convention, crops=crops).at_length(stream, sizes.of(stream) + 12)
 
     def _in_heads(self) -> Iterator[Convention]:
         """For an attention that has no projections of its own."""
@@ -282,6 +292,10 @@ class Search:
 
         try:
             with torch.no_grad():
+                if convention.crops:  # cropping would make a wrong length fit
+                    self.run(
+                        replace(convention, function=counted, crops=False, sizes=replace(convention.sizes, batch=1))
+                    )
                 self.run(replace(convention, function=counted))
         except REFUSALS as error:
             self.errors[convention] = type(error)

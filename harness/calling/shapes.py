@@ -11,6 +11,7 @@ from .hints import stated, submodules
 CONVOLUTIONS = nn.Conv1d, nn.Conv2d
 POOLS = nn.AvgPool1d, nn.AvgPool2d, nn.MaxPool1d, nn.MaxPool2d
 STATES_SIZE = re.compile(r"im(g|age)|resolution|input_size|frames", re.I).search
+MOST_POSITIONS = 8192  # a longer table holds words
 LIMIT = 24  # shapes
 
 
@@ -56,7 +57,7 @@ def _table_lengths(module: nn.Module) -> list[int]:
         )
         if isinstance(tensor, Tensor) and (name != "weight" or isinstance(each, nn.Embedding))
     ]
-    return [sizes[0] for sizes in tables if len(sizes) == 2]
+    return [sizes[0] for sizes in tables if len(sizes) == 2 and sizes[0] <= MOST_POSITIONS]
 
 
 def _grids(module: nn.Module) -> list[int]:

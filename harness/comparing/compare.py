@@ -64,7 +64,8 @@ def judged(pair: Pair, more: list[Difference], claim: str = "computes the same a
 def _in_code(pair: Pair, is_sure: bool) -> Iterator[Difference]:
     comparison = pair.comparison
     side, facts = comparison.side, comparison.snapshot.facts
-    yield from in_traits(facts, side, "the original", pair.rounding)
+    moved = "encoder norm after the last layer" if pair.scope.common.late_norm else None
+    yield from (each for each in in_traits(facts, side, "the original", pair.rounding) if each.topic != moved)
     # What one of them does with a mask that the other does not take is no difference between them.
     masks_matter = comparison.failed or comparison.lost
     formulas = {each.id for each in side.reading.findings}

@@ -97,7 +97,7 @@ def _checked(module: Target, hints: Mapping[str, Any], format_1: bool = False) -
         waived = (replace(each, severity="variant") if each.id in allowed else each for each in report.findings)
         return replace(analysis, findings=tuple(waived))
 
-    given = Hints(**{key: value for key, value in hints.items() if key != "allow"})
+    given = Hints(**{key: value for key, value in hints.items() if key != "allow"}, may_crop=False)
     with runner._progress(name) as progress, opened(module, given, check, runner.PARAMETER_LIMIT, format_1) as side:
         progress("making the recorded calls")
         yield side

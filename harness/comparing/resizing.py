@@ -20,8 +20,10 @@ class Common:
     headless: bool = False  # whether only one of them has a head
     notes: tuple[Row, ...] = ()
     cut: tuple[Difference, ...] = ()  # words that the port lacks, and whose rows the original has filled
+    late_norm: bool = False  # whether one norms the last layer's result before it pools, and the other after
 
     def of(self, slots: roles.Slots) -> roles.Slots:
+        slots = _norm_in_the_head(slots) if self.late_norm else slots
         kept = {key: slot for key, slot in slots.items() if not (self.headless and roles.is_head(key))}
         return kept | {key: _first_rows(kept[key], rows) for key, rows in self.rows.items() if key in kept}
 
@@ -36,6 +38,8 @@ def common(snapshot: Snapshot, side: Side) -> Common:
     theirs, ours = snapshot.weights, side.roles
     if ours is None or not (snapshot.facts.by_role and snapshot.facts.is_read and side.is_read):
         return Common()
+    moved = [{*_norm_in_the_head(each)} for each in (theirs, ours)]
+    late_norm = theirs.keys() != ours.keys() and moved[0] == moved[1]
     shapes = {key: (shape_of(theirs[key]), shape_of(ours[key])) for key in theirs if key in ours}
     lengths = {key: (old[0], new[0]) for key, (old, new) in shapes.items() if old != new and old[1:] == new[1:]}
     tables = {key: pair for key, pair in lengths.items() if roles.is_table(key) and _is_padding(key, *pair)}
@@ -44,7 +48,12 @@ def common(snapshot: Snapshot, side: Side) -> Common:
     notes = dict.fromkeys(_said(name_in(snapshot, key), side.names(ours[key])[0], *tables[key]) for key in tables)
     words = [key for key in tables if roles.is_words(key) or roles.is_head(key)]
     cut = [each for key in words for each in _cut(snapshot, key, *tables[key])]
-    return Common({key: min(pair) for key, pair in tables.items()}, headless, tuple(notes), tuple(cut[:1]))
+    return Common({key: min(pair) for key, pair in tables.items()}, headless, tuple(notes), tuple(cut[:1]), late_norm)
+
+
+def _norm_in_the_head(slots: roles.Slots) -> roles.Slots:
+    vectors = [key for start in ("encoder.final_norm.", "head.vector.") for key in slots if key.startswith(start)]
+    return {f"head.vector.{vectors.index(key)}" if key in vectors else key: slot for key, slot in slots.items()}
 
 
 def _is_padding(key: str, theirs: int, ours: int) -> bool:

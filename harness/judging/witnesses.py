@@ -32,6 +32,7 @@ from .subjects import Subjects
 ROUNDING = 1e-4  # what a float32 table may do to a long input
 Trial = tuple[Subject, Sequence[str]]  # with the ids of the clauses to run on it
 OF_THE_FUTURE = "mask.the-future-is-invisible", "model.predictions-ignore-later-words"
+OF_USAGE = "cache", "generation", "sampling", "loss"  # these clauses say nothing about a full pass
 LARGE = 3e3  # scores
 OF_PADDING = "mask.padding-is-invisible", "model.extra-padding-changes-nothing"
 OF_THE_FORMULA = "layer.formula", "positions.formula", "positions.follow-the-word", "window.hides-what-lies-beyond"
@@ -187,9 +188,10 @@ def confirmed(finding: Finding, failed: Sequence[str], is_known: bool) -> Findin
     """A fault with the clause that shows it, or else a doubt. A guessed call carries no blame."""
     if finding.severity != "fault":
         return finding
+    topic = finding.id.partition(".")[0]
+    failed = [id for id in failed if topic in OF_USAGE or finding.clause or id.partition(".")[0] not in OF_USAGE]
     if not (failed and (is_known or finding.cause in UNDER_ANY_CALL)):
         return UNCONFIRMED.seen(f"{finding.id}: {finding.summary}", finding.evidence, finding.places)
-    topic = finding.id.partition(".")[0]
     nearest = min(
         failed, key=lambda id: (id != STRICTER.get(finding.id), not id.startswith(topic), "formula" not in id)
     )

@@ -4,7 +4,8 @@ import contextlib
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import wraps
+from types import MethodType
 from typing import Any
 
 from torch import nn
@@ -145,12 +146,18 @@ def _counts(owner: nn.Module, depth: int) -> list[tuple[dict[str, Any], str]]:
 def diverted(layers: Iterable[nn.Module], instead: Callable[..., Any]) -> Iterator[None]:
     """Each one's `forward` goes to `instead(layer, forward, args, kwargs)`. Hooks would miss a direct call."""
 
-    def forward(layer: nn.Module, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return instead(layer, own, args, kwargs)
+    def method(layer: nn.Module) -> MethodType:
+        own = layer.forward
+
+        @wraps(getattr(own, "__func__", own))  # some models read the signature of their parts
+        def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            return instead(self, own, args, kwargs)
+
+        return MethodType(forward, layer)
 
     with contextlib.ExitStack() as stack:
         for layer in layers:
-            stack.enter_context(assigned(vars(layer), "forward", partial(forward, layer, layer.forward)))
+            stack.enter_context(assigned(vars(layer), "forward", method(layer)))
         yield
 
 

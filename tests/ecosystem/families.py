@@ -175,7 +175,7 @@ def smaller(stock):
     sizes = (
         (STAGES if "depths" in stored and "window_size" in stored else IMAGES)
         | SOUNDS
-        | {"use_relative_position_bias": True}
+        | {"use_relative_position_bias": True, "attention_window": 8}
     )
     overrides = {field: size for field, size in sizes.items() if field in stored}
     overrides |= {field: smaller(value) for field, value in stored.items() if isinstance(value, hf.PreTrainedConfig)}

@@ -1,4 +1,4 @@
-"""Ports of four released models get their weights in one call, and then give the originals' outputs."""
+"""Ports of released models get their weights in one call, and then give the originals' outputs."""
 
 import pytest
 import torch
@@ -38,3 +38,15 @@ def test_bert():
 def test_t5():
     original, port = ported(hf.AutoModelForSeq2SeqLM, "google-t5/t5-small", ports.T5())
     assert_same(port(IDS, IDS[:, :30]), original(IDS, decoder_input_ids=IDS[:, :30]).logits, 1e-4)
+
+
+def test_vit():
+    original, port = ported(hf.AutoModelForImageClassification, "google/vit-base-patch16-224", ports.Vit())
+    images = torch.randn(2, 3, 224, 224)
+    assert_same(port(images), original(images).logits, 1e-4)
+
+
+def test_whisper():
+    original, port = ported(hf.AutoModelForSpeechSeq2Seq, "openai/whisper-tiny", ports.Whisper())
+    mel = torch.randn(2, 80, 3000)
+    assert_same(port(mel, IDS), original(mel, decoder_input_ids=IDS).logits, 1e-4)

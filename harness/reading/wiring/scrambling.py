@@ -27,7 +27,8 @@ def scrambled(trace: Trace, parts: list[Part]) -> Iterator[Finding]:
         swaps = {(a, b) for length in lengths for a, b in ((sizes.batch, length), (length, sizes.batch))}
         mixed = before.value.shape[:2] in swaps and shape[:1] == before.value.shape[1:2]
         axes = [[size for size in each if size > 1] for each in (before.value.shape, shape)]
-        mixed |= axes[0] != axes[1] and sorted(axes[0]) == sorted(axes[1])
+        are_scores = min(map(len, axes)) > 3  # a band of scores is skewed that way on purpose
+        mixed |= axes[0] != axes[1] and sorted(axes[0]) == sorted(axes[1]) and not are_scores
         if not mixed and shape[-1:] == before.value.shape[-1:] and shape[:2] in swaps:
             old, new = canonical(before, sizes), canonical(node, sizes)
             mixed = old is not None and new is not None and old.shape == new.shape and not torch.equal(old, new)

@@ -5,7 +5,7 @@ The model is still called as a whole, so each layer gets the masks and the layou
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -76,11 +76,15 @@ class Ends:
     paths: Mapping[int, str]
     entries: Mapping[str, Point]  # a stream that has none is passed on as it is
     exit: Point
+    drawn: dict[object, dict[str, Tensor]] = field(default_factory=dict)  # the model's own inputs, which may be large
 
     def run(self, convention: Convention, case: Case) -> Tensor:
         """From the case's vectors at the entries to the exit, under the case's masks."""
         passed = {stream: x for stream, x in case.inputs.items() if stream not in self.entries}
-        outer = replace(case, inputs=convention.case(0, case.sizes).inputs | passed)
+        key = case.sizes, *convention.widths.items(), convention.tokens, convention.special
+        if key not in self.drawn:
+            self.drawn[key] = convention.case(0, case.sizes).inputs
+        outer = replace(case, inputs={stream: x.clone() for stream, x in self.drawn[key].items()} | passed)
         try:
             with Splice(self.paths, {point: case.inputs[stream] for stream, point in self.entries.items()}, self.exit):
                 convention(outer)

@@ -57,6 +57,7 @@ CAP_LATE = Cause(
     "The cap should fall on the scores before the mask does.",
     "Apply `cap * tanh(scores / cap)` first, then the mask.",
     at=("tanh", "clamp"),
+    explains=("declared.causal-ignored",),
 )
 LATE = Cause(
     "mask.after-softmax",
