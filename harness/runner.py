@@ -15,11 +15,12 @@ from .calling.hints import BadHint, Hints
 from .calling.kernel_search import takes_qkv
 from .core.causes import UNCALLABLE, UNREADABLE
 from .core.weights import members
+from .judging.aspects import never_ran
 from .judging.clauses import clauses as clauses
 from .judging.failures import CRASH
 from .judging.given import example_for, given_subject
 from .judging.kernel import is_in_one_piece, judge_kernel, kernel_of
-from .judging.kernels_within import joined, kernels_in, place_of_function
+from .judging.kernels_within import joined, kernels_in
 from .judging.layers import by_layers, is_unread, with_towers
 from .judging.verdict import judge, judge_alone, judge_given, judge_uncallable, unread, waive, with_laws, with_repeats
 from .reading.alone.read import read_alone
@@ -27,9 +28,10 @@ from .reading.layers import Layer, Survey, survey
 from .reports.report import Report
 from .reports.waivers import waived_everywhere
 from .tracing.borrow import Borrowed, at_rest, borrow
+from .tracing.branches import noting
 from .tracing.depth import Stack, Unlike, stacks_of, stood_for
 from .tracing.exclusive import exclusive
-from .tracing.ops import REFUSALS, describe, place_of
+from .tracing.ops import REFUSALS, defined_at, describe, files_of, place_of
 from .tracing.wrappers import unwrapped
 
 NO_WEIGHTS = "attention.other-shape"
@@ -55,12 +57,13 @@ def check(
         [allow] if isinstance(allow, str) else [*allow],
     )
     name = name_of(module)
-    with exclusive(), _progress(name) as progress:
+    with exclusive(), _progress(name) as progress, noting(files_of(as_module(module))) as lines:
         report = _with_kernels(name, module, hints, allowed, progress)
         while waivers and (more := [id for id in waived_everywhere(report.findings) if id not in allowed]):
             allowed += more  # they enter the formula, which may bring another fault to light
             report = _with_kernels(name, module, hints, allowed, progress)
     waive(report, allowed)
+    report.aspects += never_ran(lines) if report.aspects else []
     if kind and report.kind not in (None, kind):
         report.warnings.append(f"kind={kind!r} was given, but the module reads as {report.kind!r}")
     return report
@@ -74,7 +77,7 @@ def _with_kernels(
     read = partial(_Job(name, hints, allowed, progress).with_towers, module)
     if not (size_of(module) or hints.call or hints.example or hints.kind) and takes_qkv(target):
         with at_rest(module):
-            kernel, place = kernel_of(target), place_of_function(target)
+            kernel, place = kernel_of(target), defined_at(target)
             if kernel and not is_in_one_piece(kernel):
                 return judge_kernel(name, kernel, place)
             report = read()

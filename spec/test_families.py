@@ -76,7 +76,8 @@ SUBJECTS = {"windowed": windowed, "denoiser": denoiser}
 def test_another_condition_gives_another_output(subject, case):
     """A row that gets another row's timestep, label or text gives another output."""
     named = {stream: name for stream, name in subject.arguments.items() if names.IS_CONDITION(name)}
-    others = {stream: case.inputs[stream].roll(1, 0) for stream in named}
+    donors = [1] + [0] * (len(case.x) - 1)  # no mere exchange, which a mean over the batch would not show
+    others = {stream: case.inputs[stream][donors] for stream in named}
     others = {stream: other for stream, other in others.items() if not other.equal(case.inputs[stream])}
     if not others:
         raise NotRun("it takes no condition that differs from row to row")
@@ -85,7 +86,7 @@ def test_another_condition_gives_another_output(subject, case):
         for stream, other in others.items():
             second = subject.results(case.map_inputs(torch.clone).with_inputs(**{stream: other}))
             if all(difference(*pair) <= EXACT for pair in zip(first, second, strict=True)):
-                evidence = "Observed: the rows may exchange theirs, and every output stays the same."
+                evidence = "Observed: each row may get that of another, and every output stays the same."
                 raise Broken(families.NO_EFFECT.seen(f"`{named[stream]}`", evidence, [defined_at(subject.module)]))
 
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ..core.case import Case, Sizes
+from ..tracing.interceptor import Op
 from ..tracing.ops import REFUSALS, Widen, leaves
 from .channel import ADDITIVE, ATTEND, OPPOSITE, Channel
 from .convention import BATCH_FIRST, IN_HEADS, NONE, SEQUENCE_FIRST, UNBATCHED, Convention, Filler, Source
@@ -43,10 +44,10 @@ class Progress(Widen):
 
     calls = entries = 0
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def answer(self, op: Op) -> Any:
         self.calls += 1
-        self.entries += args[0].numel() if args and type(args[0]) is Tensor else 0
-        return super().__torch_function__(func, types, args, kwargs)
+        self.entries += op.args[0].numel() if op.args and type(op.args[0]) is Tensor else 0
+        return super().answer(op)
 
 
 def signature_of(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from ..tracing.borrow import Borrowed, training
-from ..tracing.ops import DROPOUTS, REFUSALS, Widen, name_of
+from ..tracing.interceptor import Op
+from ..tracing.ops import DROPOUTS, REFUSALS, Widen
 from ..tracing.spelling import PACKED_ATTENTION
 from ..tracing.steady import RANDOM
 
@@ -15,9 +16,9 @@ from ..tracing.steady import RANDOM
 class Tally(Widen):
     dropped = 0.0
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.dropped += _dropped(name_of(func), args, kwargs or {})
-        return super().__torch_function__(func, types, args, kwargs)
+    def answer(self, op: Op) -> Any:
+        self.dropped += _dropped(op.name, op.args, op.kwargs)
+        return super().answer(op)
 
 
 def _dropped(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> float:

@@ -1,11 +1,15 @@
 """What is known of a module, aspect by aspect, so that one layer that was not read does not hide all the rest."""
 
+import textwrap
 from collections.abc import Iterator, Sequence
 
 from ..core.causes import Finding
 from ..reports.report import Aspect, Outcome
+from ..reports.wording import location
+from ..tracing.branches import Branch, Lines
 
 BEHAVIOUR, ARITHMETIC = "Behaviour", "Arithmetic"
+BRANCHES = 4  # that are listed
 # By the topic of a clause's or a cause's id. The rest is arithmetic.
 TOPICS = {
     **dict.fromkeys(("call", "mask", "model", "parameters", "gradient", "dropout", "declared"), BEHAVIOUR),
@@ -55,6 +59,18 @@ def aspects(outcomes: Sequence[Outcome], findings: Sequence[Finding], facts: dic
             yield Aspect(name, "in part" if said else "unchecked", said)
         elif held or (said and name == ARITHMETIC):
             yield Aspect(name, "holds" if held else "in part", said)
+
+
+def never_ran(lines: Lines) -> list[Aspect]:
+    said = [*map(_branch, lines.never_ran())]
+    more = [f"and {len(said) - BRANCHES} more"] if len(said) > BRANCHES else []
+    return [Aspect("Never ran", "", [*said[:BRANCHES], *more])] if said else []
+
+
+def _branch(branch: Branch) -> str:
+    span = location(branch.file, branch.first) + (f"-{branch.last}" if branch.last > branch.first else "")
+    condition = textwrap.shorten(branch.condition, 60, placeholder=" ...")
+    return f"{span}, under {'the `else` of ' if branch.is_else else ''}`if {condition}`"
 
 
 def _aspect(id: str) -> str:

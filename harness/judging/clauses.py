@@ -40,3 +40,9 @@ def training_clauses() -> list[Clause]:
 def kernel_clauses() -> list[Clause]:
     """Those that take an attention function."""
     return [clause for file in _files([("spec", "kernels/test_*.py")]) for clause in clauses_in(file)]
+
+
+def building_clause() -> Clause:
+    """The one that takes a constructor."""
+    (clause,) = clauses_in(*_files([("spec", "test_construction.py")]))
+    return clause

@@ -1,12 +1,16 @@
 """A constructor that raises whatever its arguments are."""
 
 import traceback
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from types import ModuleType
 
 from torch import nn
 
 from ..core.causes import Cause, Finding, Place
+from ..reports.report import Outcome, Report
+from .clauses import building_clause
+from .verdict import unread
 
 UNBUILDABLE = Cause(
     "build.raises",
@@ -24,6 +28,17 @@ def own_mistake(error: BaseException, may_be_set: Collection[str]) -> list[Findi
     elif not _is_misspelt(error, may_be_set, in_notebook=not frame.f_code.co_filename.endswith(".py")):
         return []
     return [UNBUILDABLE.seen(f"{type(error).__name__}: {error}", "", [Place("", frame.f_code.co_filename, line)])]
+
+
+def judge_unbuilt(name: str, mistakes: Sequence[Finding], constructor: Callable[[], object]) -> Report | None:
+    """None if the clause builds it after all."""
+    clause = building_clause()
+    try:
+        clause.function(constructor)
+    except AssertionError as failure:
+        report = unread(name, [replace(each, clause=clause.id) for each in mistakes])
+        return replace(report, clauses=[Outcome(clause.id, clause.statement, "failed", str(failure)), *report.clauses])
+    return None
 
 
 def _is_misspelt(error: BaseException, may_be_set: Collection[str], in_notebook: bool) -> bool:

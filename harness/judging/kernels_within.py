@@ -17,11 +17,11 @@ from ..calling.calls import Uncallable, find_calls
 from ..calling.hints import Hints
 from ..calling.kernel import Kernel, Problem, canonical, laid_out, scale_of, visible
 from ..calling.kernel_search import signature_of, takes_qkv
-from ..core.causes import Place, one_per_cause
+from ..core.causes import one_per_cause
 from ..reports.report import Aspect, Report
 from ..tracing.borrow import at_rest, borrow
 from ..tracing.depth import PLAIN, assigned
-from ..tracing.ops import PLUMBING, REFUSALS, leaves
+from ..tracing.ops import PLUMBING, REFUSALS, defined_at, leaves
 from .kernel import is_in_one_piece, judge_kernel, kernel_of
 
 LAYOUTS = {4: ("b h l d", "b l h d"), 3: ("bh l d",)}
@@ -101,7 +101,7 @@ class Kernels:
             if kernel and not is_in_one_piece(kernel):
                 self.read[key] = kernel
                 left_out = [f"kernel.{each}" for each in LEFT_TO_THE_MODULE]
-                yield judge_kernel(site.name, kernel, place_of_function(site.function), left_out)
+                yield judge_kernel(site.name, kernel, defined_at(site.function), left_out)
 
 
 def _with_options(function: Callable[..., Any], options: dict[str, Any], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -118,13 +118,6 @@ def _by_torch(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     problem = Problem(q, k, v)
     seen, scale = visible(problem, kernel.meaning), scale_of(problem, kernel.meaning)
     return laid_out(F.scaled_dot_product_attention(q, k, v, seen, scale=scale), kernel.layout).contiguous()
-
-
-def place_of_function(function: Callable[..., Any]) -> Place:
-    owner = getattr(function, "__self__", None)
-    function = owner.forward if isinstance(owner, type) else getattr(function, "forward", function)  # type: ignore[attr-defined]
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    return Place("", code.co_filename, code.co_firstlineno) if code else Place()
 
 
 def kernels_in(module: nn.Module) -> Kernels:

@@ -165,7 +165,7 @@ def _suspected(analysis: Analysis, fault: Finding, subject: Subject) -> Subject:
     suspects = {id(node.parameter) for each in weights for node in parameters_of(each)}
     suspects |= {id(each) for each in borrowed.parameters if borrowed.paths[id(each)].rpartition(".")[0] in owners}
     exempt = (*borrowed.frozen, *(each for each in borrowed.parameters if id(each) not in suspects))
-    reaches = [part.form.built_in for part in parts if isinstance(part.form, Attention)]
+    reaches = [part.found.fields.get("built_in") for part in parts]
     plane = next((reach.plane for reach in reaches if reach), ())
     return replace(subject, exempt=exempt, slots=slots_of(wiring) if wiring else {}, plane=plane)
 

@@ -12,6 +12,7 @@ from ..calling.convention import Convention
 from ..core.case import Sizes
 from ..core.causes import Cause, Finding, Place
 from ..tracing.borrow import Borrowed
+from ..tracing.interceptor import Op
 from ..tracing.ops import here, leaves
 from .origins import Origins, Rounding
 from .own_dtype import dtype_name, run_as_it_came
@@ -48,20 +49,21 @@ class Angles(Origins):
         self.roundings: dict[Site, Rounding] = {}
         self.turning: set[Rounding | None] = set()  # those whose results multiply data, as a rotation's do
 
-    def notice(self, op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        operands = list(leaves((args, kwargs)))
-        if op in PRODUCTS and any(self.of(each).is_data for each in operands):
+    def answer(self, op: Op) -> Any:
+        operands = list(leaves((op.args, op.kwargs)))
+        if op.name in PRODUCTS and any(self.of(each).is_data for each in operands):
             self.turning |= {self.of(each).rounding for each in operands}
-        for tensor in _positional(op, operands):
+        for tensor in _positional(op.name, operands):
             origin = self.of(tensor)
             if origin.is_data or not (origin.rounding or self.wanted):
                 continue
-            site = here(self.paths), op
+            site = here(self.paths), op.name
             self.values.setdefault(site, tensor.clone())
             if origin.rounding:
                 self.roundings.setdefault(site, origin.rounding)
         if self.wanted and all(site in self.values for site in self.wanted):
             raise _Seen
+        return super().answer(op)
 
 
 class _Seen(BaseException):

@@ -9,7 +9,8 @@ from ..core.causes import Cause, Finding, Place
 from ..core.compare import EXACT, difference
 from ..tracing.borrow import Borrowed
 from ..tracing.graph import Node, ancestors
-from ..tracing.ops import REFUSALS, describe, in_place, place_of
+from ..tracing.interceptor import in_place
+from ..tracing.ops import REFUSALS, describe, place_of
 from ..tracing.steady import RANDOM
 from ..tracing.trace import Call, Trace, traced
 

@@ -7,11 +7,11 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from ..core.causes import Place
 from ..tracing.borrow import HALVES
-from ..tracing.ops import here, in_place, leaves, name_of
+from ..tracing.interceptor import Interceptor, Op, in_place
+from ..tracing.ops import here, leaves
 
 DRAWS = ("rand", "normal", "uniform", "bernoulli", "multinomial")
 
@@ -28,7 +28,7 @@ class Origin:
     rounding: Rounding | None = None  # the first, on the way to something that is not data
 
 
-class Origins(TorchFunctionMode):
+class Origins(Interceptor):
     """Origins go by memory, so that a write through a view reaches every other view."""
 
     def __init__(self, paths: Mapping[int, str]) -> None:
@@ -46,25 +46,20 @@ class Origins(TorchFunctionMode):
     def of(self, tensor: Tensor) -> Origin:
         return self.known.get(_memory(tensor), Origin())
 
-    def notice(self, op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """For subclasses: called before each operation."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        op, kwargs = name_of(func), kwargs or {}
-        operands = list(leaves((args, kwargs)))
+    def answer(self, op: Op) -> Any:
+        operands = list(leaves((op.args, op.kwargs)))
         self.met_leftover |= any(map(self._is_leftover, operands))
-        self.notice(op, args, kwargs)
         try:
-            result = func(*args, **kwargs)
+            result = op.run()
         except Exception as error:
             self.refusal = error
             self.failed_in_autocast = _autocast_depth() > 1  # the first level is ours, and turns it off
             raise
-        written = operands[:1] if in_place(func) else list(leaves(kwargs.get("out")))
+        written = operands[:1] if in_place(op.function) else list(leaves(op.kwargs.get("out")))
         given = [_memory(each) for each in operands]
         made = [each for each in leaves(result) if _memory(each) not in given]
         for tensor in (*written, *made):
-            self.known[_memory(tensor)] = self._origin(op, operands, tensor)
+            self.known[_memory(tensor)] = self._origin(op.name, operands, tensor)
         return result
 
     def _origin(self, op: str, operands: list[Tensor], result: Tensor) -> Origin:

@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from .ops import name_of
+from .interceptor import Interceptor, Op
 from .private import version_of
 from .state import Container, exchange, snapshot
 
@@ -98,13 +97,14 @@ class Attributes:
             self.keep()
 
 
-class OnCpu(TorchFunctionMode):
+class OnCpu(Interceptor):
     """Keeps a pass on the CPU, whatever device the code asks for. Its casts are honoured."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = name_of(func), kwargs or {}
-        if name == "cuda":
-            return args[0]
-        if name == "to":
-            args = ["cpu" if isinstance(each, str | torch.device) else each for each in args]
-        return func(*args, **kwargs | {"device": "cpu"} if "device" in kwargs else kwargs)
+    def answer(self, op: Op) -> Any:
+        if op.name == "cuda":
+            return op.args[0]
+        if op.name == "to":
+            op.args = tuple("cpu" if isinstance(each, str | torch.device) else each for each in op.args)
+        if "device" in op.kwargs:
+            op.kwargs = op.kwargs | {"device": "cpu"}
+        return op.run()

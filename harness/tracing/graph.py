@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from ..core.causes import Place
-from .ops import KEEPS_VALUES, in_float64, in_place, leaves, mapped
+from .interceptor import Op, in_place, name_of
+from .ops import KEEPS_VALUES, in_float64, leaves, mapped
 
 
 @dataclass(frozen=True, eq=False)
@@ -160,7 +161,8 @@ def rerun(node: Node, values: Mapping[Node, Tensor]) -> Tensor:
         return torch.reshape(args[0], node.value.shape)
     if in_place(node.function) or kwargs.get("inplace") or node.op == "view_as_complex":
         args = (args[0].clone(memory_format=torch.contiguous_format), *args[1:])
-    result = in_float64(node.function, args, {name: value for name, value in kwargs.items() if name != "out"})
+    kwargs = {name: value for name, value in kwargs.items() if name != "out"}
+    result = in_float64(Op(name_of(node.function), node.function, args, kwargs))
     tensor: Tensor = args[0] if result is None else list(leaves(result))[node.which]
     return tensor
 

@@ -17,22 +17,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.overrides import TorchFunctionMode
 
 from ..core.causes import Place
+from .branches import followed
+from .interceptor import Interceptor, Op, in_place
 from .standins import grouped_mm
 
-ALIASES = {
-    "add": ("radd", "iadd"),
-    "sub": ("rsub", "isub", "subtract"),
-    "mul": ("rmul", "imul", "multiply"),
-    "div": ("truediv", "rtruediv", "itruediv", "rdiv", "idiv", "divide", "true_divide"),
-    "clamp": ("clip", "clamp_min", "clamp_max"),
-    "norm": ("linalg_norm", "linalg_vector_norm"),
-    "matmul": ("mm", "bmm", "linalg_matmul"),
-}
-NAMES = {alias: name for name, aliases in ALIASES.items() for alias in aliases}
-OPERATORS_IN_PLACE = {f"__{name}__" for name in ("setitem", "iadd", "isub", "imul", "itruediv", "idiv", "ipow")}
 CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "cpu", "cuda"}
 DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_dropout"}
 RESHAPES = {"view", "reshape", "flatten", "unflatten", "view_as", "reshape_as"}
@@ -56,23 +46,6 @@ FOLDERS = "core", "tracing", "calling", "laws", "reading", "comparing"
 HARNESS = tuple(f"{Path(__file__).parents[1] / name}{os.sep}" for name in FOLDERS)
 TRACING = f"{Path(__file__).parent}{os.sep}"
 PLUMBING = (f"{Path(torch.__file__).parent}{os.sep}", *HARNESS)
-
-
-@functools.lru_cache(4096)
-def name_of(function: Callable[..., Any]) -> str:
-    """One name for an operation, whether it is spelt as a function, a method, an operator or in place."""
-    name = getattr(function, "__name__", "")
-    if name == "__get__":
-        name = getattr(getattr(function, "__self__", None), "__name__", "")
-    if name in ("__float__", "__int__", "__bool__"):  # these give Python numbers, unlike their namesakes
-        return name
-    name = name.strip("_")
-    return NAMES.get(name, name)
-
-
-def in_place(function: Callable[..., Any]) -> bool:
-    name = getattr(function, "__name__", "")
-    return name in OPERATORS_IN_PLACE or (name.endswith("_") and not name.endswith("__"))
 
 
 def mapped(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
@@ -101,6 +74,12 @@ def _is_users(file: str) -> bool:
     return not (file.startswith(PLUMBING) or "einops" in Path(file).parts)
 
 
+def files_of(module: torch.nn.Module) -> list[str]:
+    """Those that hold the user's own `forward` methods."""
+    files = dict.fromkeys(defined_at(each).file for each in module.modules())
+    return [file for file in files if file and _is_users(file)]
+
+
 def here(paths: Mapping[int, str]) -> Place:
     """The innermost submodule on the call stack, and the innermost line of the user's code inside the module's call."""
     path, source = None, None
@@ -117,7 +96,8 @@ def here(paths: Mapping[int, str]) -> Place:
 
 def invoke_users_code(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Marks where the harness ends on the call stack."""
-    return function(*args, **kwargs)
+    with followed():
+        return function(*args, **kwargs)
 
 
 def place_of(error: BaseException) -> Place:
@@ -131,7 +111,9 @@ def place_of(error: BaseException) -> Place:
 
 
 def defined_at(function: Callable[..., Any]) -> Place:
-    code = getattr(inspect.unwrap(getattr(function, "forward", function)), "__code__", None)
+    """The line of its `def`. For a module, or the `apply` of an `autograd.Function`, that of its `forward`."""
+    owner = getattr(function, "__self__", None) if getattr(function, "__name__", "") == "apply" else function
+    code = getattr(inspect.unwrap(getattr(owner, "forward", function)), "__code__", None)
     if not code:
         return Place()
     lines = itertools.count(code.co_firstlineno)
@@ -145,15 +127,15 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}{where}: {text[:300]}".rstrip(": ")
 
 
-class Widen(TorchFunctionMode):
+class Widen(Interceptor):
     """Keeps a pass in float64 on the CPU, whatever casts the code asks for, so that rounding hides no fault."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return in_float64(func, args, kwargs or {})
+    def answer(self, op: Op) -> Any:
+        return in_float64(op)
 
 
-def in_float64(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    name = name_of(func)
+def in_float64(op: Op) -> Any:
+    name, func, args, kwargs = op.name, op.function, op.args, op.kwargs
     if name in PRETENDED and (pretence := PRETENCE.get()) and args and _user_asks():
         return pretence(name, args[0], func(*args))
     if name in ("float", "half", "bfloat16"):
@@ -180,9 +162,7 @@ def in_float64(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 def _user_asks() -> bool:
     codes = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
-    asker = next(
-        code for code in codes if code.co_name != "__torch_function__" and not code.co_filename.startswith(TRACING)
-    )
+    asker = next(code for code in codes if code.co_name != "answer" and not code.co_filename.startswith(TRACING))
     return _is_users(asker.co_filename)
 
 

@@ -15,6 +15,13 @@ PACKED_ATTENTION = inspect.signature(F.multi_head_attention_forward)
 
 
 def scaled_dot_product_attention(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, dropout_p: float = 0.0, *args: Any, **kwargs: Any
+) -> Tensor:
+    *_, value, weights = weighed(query, key, value, attn_mask, dropout_p, *args, **kwargs)
+    return F.dropout(weights, dropout_p) @ value
+
+
+def weighed(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -23,7 +30,8 @@ def scaled_dot_product_attention(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
-) -> Tensor:
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Of a call of `scaled_dot_product_attention`: each query head's queries, keys, values and weights."""
     if enable_gqa:
         key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
     scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
@@ -34,7 +42,7 @@ def scaled_dot_product_attention(
         scores = scores.masked_fill(future(queries, keys), -torch.inf)
     if attn_mask is not None:
         scores = scores + (attn_mask if attn_mask.is_floating_point() else additive(~attn_mask))
-    return F.dropout(scores.softmax(-1), dropout_p) @ value
+    return query, key, value, scores.softmax(-1)
 
 
 def multi_head_attention_forward(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:

@@ -9,17 +9,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from ..core.case import Case
 from ..core.weights import members
 from .borrow import Borrowed
 from .functions import RUNNING
 from .graph import Applied, Node
-from .ops import PRETENDED, here, in_float64, in_place, invoke_users_code, leaves, mapped, name_of
+from .interceptor import Interceptor, Op, in_place
+from .ops import PRETENDED, here, in_float64, invoke_users_code, leaves, mapped
 from .private import version_of
 from .spelling import SPELT_OUT, is_fused
-from .steady import without_dropout
+from .steady import switch_off_dropout
 
 QUESTIONS = {"shape", "size", "dim", "ndim", "len", "version", "is_floating_point", "requires_grad"}
 Call = Callable[[Case], Tensor]
@@ -47,7 +47,7 @@ def trace_of(module: nn.Module, call: Call, case: Case) -> Trace:
     return Recorder({id(member): path for path, member in members(module).items()}).run(call, case)
 
 
-class Recorder(TorchFunctionMode):
+class Recorder(Interceptor):
     def __init__(self, paths: Mapping[int, str]) -> None:
         super().__init__()
         self.paths = paths
@@ -70,28 +70,28 @@ class Recorder(TorchFunctionMode):
             output = invoke_users_code(call, given)
         return Trace(case, inputs, self.nodes, self.dropouts, self.node_of(output))
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        op, kwargs = name_of(func), kwargs or {}
-        if op in PRETENDED:
-            return in_float64(func, args, kwargs)
-        if op in QUESTIONS:
-            return func(*args, **kwargs)
-        if is_fused(op, args) and not in_place(func):
-            return self._spell_out(op, func, args, kwargs)
-        return self._record(op, func, args, kwargs)
+    def answer(self, op: Op) -> Any:
+        if op.name in PRETENDED:
+            return in_float64(op)
+        if op.name in QUESTIONS:
+            return op.run()
+        if is_fused(op.name, op.args) and not in_place(op.function):
+            return self._spell_out(op)
+        return self._record(op)
 
-    def _spell_out(self, op: str, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _spell_out(self, op: Op) -> Any:
         with torch.no_grad(), torch.random.fork_rng([]):
-            in_float64(func, args, kwargs)  # what torch refuses must still be refused
+            in_float64(op)  # what torch refuses must still be refused
         try:
-            self._within = op
+            self._within = op.name
             with self:
-                return SPELT_OUT[op](*args, **kwargs)
+                return SPELT_OUT[op.name](*op.args, **op.kwargs)
         finally:
             self._within = ""
 
-    def _record(self, op: str, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        args, kwargs, dropped = without_dropout(op, args, kwargs)
+    def _record(self, op: Op) -> Any:
+        dropped = switch_off_dropout(op)
+        name, func, args, kwargs = op.name, op.function, op.args, op.kwargs
         read: dict[Node, None] = {}
 
         def noted(tensor: Tensor) -> Node:
@@ -103,21 +103,21 @@ class Recorder(TorchFunctionMode):
         if writes:
             self._preserve(args[0])
         try:
-            result = in_float64(func, args, kwargs)
+            result = in_float64(op)
         except Exception:
-            self.failing = Node(torch.empty(0), len(self.nodes), op, tuple(read))
+            self.failing = Node(torch.empty(0), len(self.nodes), name, tuple(read))
             raise
-        if op == "softmax" and result.isnan().any():  # a query without keys would spread NaN over every later stage
+        if name == "softmax" and result.isnan().any():  # a query without keys would spread NaN over every later stage
             result = result.nan_to_num()
-        results = [args[0]] if op == "setitem" else list(leaves(result))
+        results = [args[0]] if name == "setitem" else list(leaves(result))
         if not results or isinstance(results[0], nn.Parameter):
             return result
-        parents = _value_parents(op, tuple(read))
+        parents = _value_parents(name, tuple(read))
         streams = frozenset().union(*(parent.streams for parent in parents))
         weighty = not streams and any(parent.weighty for parent in parents)
         place, applied = here(self.paths), self._applying()
         for which, tensor in enumerate(results):
-            node = Node(tensor.detach(), 0, op, parents, place, func, *called, which, streams, None, weighty)
+            node = Node(tensor.detach(), 0, name, parents, place, func, *called, which, streams, None, weighty)
             node.applied = applied
             self._add(tensor, node)
         if dropped:

@@ -136,6 +136,18 @@ VALIDATES_DROPPING = Cause(
     "It should draw no random numbers.",
     "Call `model.eval()` before it, and `model.train()` after it.",
 )
+VALIDATION_MOVES_WEIGHTS = Cause(
+    "validation.changes-weights",
+    "Training goes on from other weights after each validation.",
+    "Validation should change nothing.",
+    "If an average is swapped in to be validated, keep a copy of the weights and put it back.",
+)
+VALIDATION_STEPS_SCHEDULE = Cause(
+    "validation.advances-schedule",
+    "The scheduler is stepped for each batch of the validation too.",
+    VALIDATION_MOVES_WEIGHTS.should,
+    "Step it only when the optimizer steps.",
+)
 SAME_BATCH = Cause(
     "batches.always-the-same",
     "Every step trains on the same batch.",

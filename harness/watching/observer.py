@@ -194,6 +194,8 @@ class Observer:
             is_stale=held.is_spent and bool(self._backwards) and size_of_gradients(sentinels) != 0,
             schedule=sum(counts) if counts else None,
             gradient_norm=held.gradient_norm(),
+            evaluations=self._passes.evaluations - held.evaluations,
+            drift=held.drift(),
         )
         self._clips = [(parameters, clip) for parameters, clip in self._clips if not parameters & own]
         self._stepping[0] = step, sentinels, [*map(sample, sentinels)]
@@ -206,7 +208,8 @@ class Observer:
         if self._stepping and (begun := self._stepping.pop()):
             step, sentinels, before = begun
             step.update, step.rounded_away = movement(sentinels, before)
-            self._held[optimizer].is_spent = True
+            held = self._held[optimizer]
+            held.is_spent, held.left, held.evaluations = True, [*map(sample, sentinels)], self._passes.evaluations
             self.run.steps.append(step)
 
 

@@ -41,12 +41,14 @@ class Passes:
     lookups: list[Lookup] = field(default_factory=list)
     losses: dict[Any, Loss] = field(default_factory=dict)  # by their node in the graph
     depth: int = 0
+    evaluations: int = 0  # calls in eval mode and without gradients, since the run began
     drops: bool = False  # in the latest call
     projected: tuple[int, torch.Size] | None = None  # the address and shape of the latest linear layer's result
 
     def entering(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if not self.depth and next(module.parameters(), None) is not None:
             self.drops = False
+            self.evaluations += not (module.training or torch.is_grad_enabled())
         self.depth += 1
         if isinstance(module, DROPOUTS):
             self.drops |= module.training and (module.p if isinstance(module, nn.Dropout) else module.dropout) > 0

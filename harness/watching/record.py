@@ -82,6 +82,8 @@ class Step:
     is_stale: bool  # whether its gradient holds some that an earlier step has used
     schedule: int | None  # how often its scheduler had been stepped
     gradient_norm: float
+    evaluations: int  # passes in eval mode and without gradients since the last step
+    drift: float  # how far the weights have moved since that step ended, relative to their size
     update: float = 0.0  # relative to the weights, on a sample
     rounded_away: float = 0.0  # the share of half-precision weights with a gradient that did not move
 

@@ -54,8 +54,9 @@ def train(state, steps, rank=0):
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         scheduler.step()
-    with evaluating(model):
-        impl.translation_loss(model, *batch(99))
+        if step == 2:
+            with evaluating(model):
+                impl.translation_loss(model, *batch(99))
 
 
 def started():

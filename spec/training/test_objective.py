@@ -40,13 +40,14 @@ def test_the_target_at_a_position_is_the_next_input(run):
     if shifts == {2}:
         raise Broken(causes.SHIFTED_TWICE.seen("", evidence, [loss.place]))
     if shifts == {0}:
+        finding = causes.UNSHIFTED.seen("", evidence, [loss.place])
         try:
             is_autoencoder = moves(run, *next_tokens(first))
-        except NotRun:
-            is_autoencoder = False
+        except NotRun:  # only a replay tells a language model from an autoencoder
+            raise Broken(replace(finding, severity="note")) from None
         if is_autoencoder:
             raise NotRun("the model sees its whole input, and may be meant to reproduce it")
-        raise Broken(causes.UNSHIFTED.seen("", evidence, [loss.place]))
+        raise Broken(finding)
 
 
 @law("run.padding-is-no-target", why="Padding is easy to predict, so the loss looks better and the words weigh less.")

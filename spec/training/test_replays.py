@@ -8,7 +8,7 @@ import torch
 
 from transformer_spec.calling.hints import BadHint, Hints
 from transformer_spec.core.clause import Broken, NotRun, clause
-from transformer_spec.judging.given import given_subject
+from transformer_spec.judging.given import example_for, given_subject
 from transformer_spec.spec import test_modes as modes
 from transformer_spec.tracing.borrow import borrow
 from transformer_spec.tracing.ops import leaves
@@ -115,7 +115,7 @@ def test_checkpointing_changes_no_gradient(run):
     with borrow(module) as borrowed:
         borrowed.randomise(0)
         try:
-            subject = given_subject(borrowed, Hints(example=tuple(example)))
+            subject = given_subject(borrowed, example_for(borrowed, Hints(example=tuple(example))), [])
         except BadHint as error:
             raise NotRun(str(error)) from error
         modes.test_checkpoints_give_the_gradients_of_plain_calls(subject, subject.case())

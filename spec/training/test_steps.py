@@ -93,7 +93,7 @@ def test_the_schedule_advances_with_updates_or_epochs(run):
         raise NotRun("it has no scheduler of torch's")
     needs_steps(run)
     for steps in scheduled:
-        advances = {id(b): b.schedule - a.schedule for a, b in itertools.pairwise(steps)}
+        advances = {id(b): _advance(a, b) for a, b in itertools.pairwise(steps)}
         is_constant = len({step.state.rate for step in steps}) == 1
         if is_constant and not any(advances.values()):
             if run.steps_its_scheduler:
@@ -104,6 +104,31 @@ def test_the_schedule_advances_with_updates_or_epochs(run):
         if fast and not run.ranks and run.schedulers == len(scheduled):
             evidence = f"Observed: it advances by {len(fast[0].backwards)} between two updates."
             raise Broken(causes.TOO_FAST.seen(len(fast[0].backwards), evidence, [fast[0].place]))
+
+
+@law(
+    "run.validation-changes-nothing",
+    why="How often one validates then decides what is learnt.",
+    met_in="inference.py:evaluating",
+)
+def test_validation_leaves_the_weights_and_the_schedule_alone(run):
+    """Two steps with a validation between them follow each other as any two do, but for an epoch's scheduler."""
+    pairs = [pair for steps in run.by_optimizer for pair in itertools.pairwise(steps)]
+    around, plain = [(a, b) for a, b in pairs if b.evaluations], [(a, b) for a, b in pairs if not b.evaluations]
+    if not (around and plain):
+        raise NotRun("it needs steps with a validation between them, and steps without")
+    first = around[0][1]
+    # A best state that is loaded again is the live one at first, and a constraint is applied after every step.
+    if all(b.drift > a.update / 10 > 0 for a, b in around) and not any(b.drift for _, b in plain):
+        evidence = f"Observed: a validation moves the weights by {first.drift:.2g} of their size."
+        raise Broken(causes.VALIDATION_MOVES_WEIGHTS.seen("", evidence, [first.place]))
+    if all(_advance(a, b) == 1 for a, b in plain) and all(_advance(a, b) == 1 + b.evaluations > 2 for a, b in around):
+        evidence = f"Observed: it advances by {_advance(*around[0])} over a validation of {first.evaluations} batches."
+        raise Broken(causes.VALIDATION_STEPS_SCHEDULE.seen("", evidence, [first.place]))
+
+
+def _advance(earlier, later):
+    return (later.schedule or 0) - (earlier.schedule or 0)
 
 
 @law("run.what-learns-is-stepped", why="An embedding or a head that stays random is made up for by the other layers.")

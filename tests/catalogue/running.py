@@ -34,7 +34,9 @@ def clauses():
     files = [
         file
         for file in clause_files(everything=True)
-        if not re.search("modern|usage|quirks|declared|doubts|modes|spec.training|kernels", file.__name__)
+        if not re.search(
+            "modern|usage|quirks|declared|doubts|modes|spec.training|kernels|construction|families", file.__name__
+        )
     ]
     return {clause.id: clause for file in (*files, test_edges) for clause in clauses_in(file)}
 

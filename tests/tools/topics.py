@@ -10,6 +10,7 @@ TITLES = {
     "positions": "Positions",
     "dropout": "Dropout",
     "call": "Calls, parameters and gradients",
+    "build": "Calls, parameters and gradients",
     "parameters": "Calls, parameters and gradients",
     "gradient": "Calls, parameters and gradients",
     "declared": "What a module declares",

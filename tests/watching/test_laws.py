@@ -31,6 +31,8 @@ FAULTS = {
     "schedule by micro-batch": "schedule.by-micro-batch",
     "left in eval": "mode.left-in-eval",
     "validates with dropout": "mode.validates-with-dropout",
+    "average kept": "validation.changes-weights",
+    "schedule in validation": "validation.advances-schedule",
     "same batch": "batches.always-the-same",
     "aliased average": "snapshot.aliases-the-weights",
     "no mask": "run.sees-the-future",
@@ -42,6 +44,7 @@ NOTES = {"decay by name": "optimizer.uneven-decay", "large logits": "training-lo
 CHOICES = [
     *("nothing", "summed loss", "frozen part", "rate 0 first", "two optimizers", "schedule by epoch"),
     *("auxiliary term", "masked words", "autoencoder", "packed", "checkpoints"),
+    *("average validated", "constrained weights"),
     *("autocast", "scaler", "fused", "workers", "compiled"),
 ]
 
@@ -151,3 +154,15 @@ def test_a_diffusion_objective_is_held_to_the_laws_of_steps():
             nn.functional.mse_loss(model(noise), noise).backward()
             optimizer.step()
     assert [each.id for each in run.report.findings] == ["gradients.never-cleared"]
+
+
+def test_an_autoencoder_that_cannot_be_replayed_is_not_blamed_for_its_targets():
+    encoder = nn.Sequential(nn.Embedding(9, 4), nn.Flatten(), nn.Linear(24, 4))
+    decoder = nn.Sequential(nn.Linear(4, 54), nn.Unflatten(1, (9, 6)))
+    optimizer = torch.optim.Adam([*encoder.parameters(), *decoder.parameters()])
+    with watch() as run:
+        for ids in torch.randint(9, (5, 4, 6), generator=torch.Generator().manual_seed(0)):
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(decoder(encoder(ids)), ids).backward()
+            optimizer.step()
+    assert [(each.id, each.severity) for each in run.report.findings] == [("labels.unshifted", "note")]

@@ -102,10 +102,18 @@ def optimizers_for(model, on):
     return [torch.optim.AdamW(each, rate, fused=on("fused")) for each in together]
 
 
-def validate(model, batch, on):
+def validate(model, window, average, scheduler, on):
+    live = copy.deepcopy(model.state_dict())
     model.train(on("validates with dropout"))
+    if on("average validated", "average kept"):
+        model.load_state_dict(average)
     with torch.no_grad():
-        summed_loss(model, batch, on)
+        for batch in window:
+            summed_loss(model, batch, on)
+            if on("schedule in validation"):
+                scheduler.step()
+    if on("average validated"):
+        model.load_state_dict(live)
     model.train(not on("left in eval"))
 
 
@@ -142,10 +150,13 @@ def train(*switches, steps=6):
         for optimizer in optimizers:
             scaler.step(optimizer)
         scaler.update()
+        if on("constrained weights"):
+            for each in model.parameters():
+                each.data.clamp_(-0.1, 0.1)
         if on("clips late"):
             nn.utils.clip_grad_norm_(model.parameters(), 0.5)
         if not on("schedule by micro-batch", "schedule by epoch"):
             scheduler.step()
         if step == 1:
-            validate(model, window[0], on)
+            validate(model, window, ema, scheduler, on)
     return model, ema

@@ -7,10 +7,9 @@ counts only where it equals the module's own steps.
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 from ...core.case import future
-from ...tracing.ops import name_of
+from ...tracing.interceptor import Interceptor, Op
 
 
 class Length(int):
@@ -25,19 +24,19 @@ class Length(int):
         return not self == other
 
 
-class AtOnce(TorchFunctionMode):
+class AtOnce(Interceptor):
     def __init__(self, length: int) -> None:
         super().__init__()
         self.length = length
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        op, kwargs = name_of(func), kwargs or {}
-        if op == "scaled_dot_product_attention":
-            kwargs |= {"is_causal": True}
-        elif op == "softmax" and args[0].ndim == 4:
-            args = args[0].masked_fill(future(*args[0].shape[-2:]), -torch.inf), *args[1:]
-        result = func(*args, **kwargs)
-        if op not in ("shape", "size") or args[0].shape[1:2] != (self.length,):
+    def answer(self, op: Op) -> Any:
+        args = op.args
+        if op.name == "scaled_dot_product_attention":
+            op.kwargs = op.kwargs | {"is_causal": True}
+        elif op.name == "softmax" and args[0].ndim == 4:
+            op.args = args[0].masked_fill(future(*args[0].shape[-2:]), -torch.inf), *args[1:]
+        result = op.run()
+        if op.name not in ("shape", "size") or args[0].shape[1:2] != (self.length,):
             return result
         if isinstance(result, int):
             return Length(result) if result == self.length else result

@@ -4,13 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-from ...core.case import future
 from ...core.causes import Place
-from ...tracing.ops import here, name_of
+from ...tracing.interceptor import Interceptor, Op
+from ...tracing.ops import here
+from ...tracing.spelling import weighed
 
 Counted = tuple[range, Place]  # an `arange` or a slice, which may be where positions come from
 
@@ -31,7 +30,7 @@ class Attended:
         return self.weights.nan_to_num().amax(0) > 0
 
 
-class Listener(TorchFunctionMode):
+class Listener(Interceptor):
     def __init__(self, paths: Mapping[int, str]) -> None:
         super().__init__()
         self.paths = paths
@@ -44,21 +43,20 @@ class Listener(TorchFunctionMode):
         heard, self.heard = self.heard, []
         return heard
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def answer(self, op: Op) -> Any:
         try:
-            result = func(*args, **kwargs or {})
+            result = op.run()
         except RuntimeError:
             self.failed = True
             raise
-        op = name_of(func)
-        if op == "scaled_dot_product_attention":
-            self._note(*_fused(*args, **kwargs or {}))
-        elif op == "softmax" and result.ndim > 1:
+        if op.name == "scaled_dot_product_attention":
+            self._note(*weighed(*op.args, **op.kwargs))
+        elif op.name == "softmax" and result.ndim > 1:
             self._softmax(result)
-        elif op in ("matmul", "baddbmm", "einsum") and (factors := _factors(op, args, kwargs or {})):
+        elif op.name in ("matmul", "baddbmm", "einsum") and (factors := _factors(op.name, op.args, op.kwargs)):
             self._product(*factors)
-        elif op in ("arange", "getitem"):
-            self._counted += [(each, here(self.paths)) for each in _ranges(op, args, result)]
+        elif op.name in ("arange", "getitem"):
+            self._counted += [(each, here(self.paths)) for each in _ranges(op.name, op.args, result)]
         return result
 
     def _note(self, queries: Tensor, keys: Tensor, values: Tensor | None, weights: Tensor) -> None:
@@ -108,24 +106,3 @@ def _factors(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Te
     a = tensors[0].movedim((left.index(rows[-1]) - len(left), left.index(summed[0]) - len(left)), (-2, -1))
     b = tensors[1].movedim((right.index(summed[0]) - len(right), right.index(columns[-1]) - len(right)), (-2, -1))
     return a, b
-
-
-def _fused(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The weights that `scaled_dot_product_attention` does not return."""
-    if enable_gqa:
-        key, value = (each.repeat_interleave(query.shape[-3] // each.shape[-3], -3) for each in (key, value))
-    scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
-    if is_causal:
-        scores = scores.masked_fill(future(*scores.shape[-2:]), -torch.inf)
-    if attn_mask is not None:
-        scores = scores + attn_mask if attn_mask.is_floating_point() else scores.masked_fill(~attn_mask, -torch.inf)
-    return query, key, value, scores.softmax(-1)

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from ...core.clause import NotRun
-from ...tracing.ops import leaves, name_of
+from ...tracing.interceptor import Interceptor, Op
+from ...tracing.ops import leaves
 from .passes import Passes
 
 PRODUCTS = ("linear", "matmul", "addmm", "einsum")
@@ -32,9 +32,9 @@ class Head:
     words: int  # in the output, which may be cut from a wider product
     calls: int  # of torch, in one pass
 
-    def made(self, op: str, args: Any, result: Any) -> bool:
-        is_product = op in PRODUCTS and result.shape[-1:] == (self.width,)
-        return is_product and self.weight in (None, *map(_address, leaves(args)))
+    def made(self, op: Op, result: Any) -> bool:
+        is_product = op.name in PRODUCTS and result.shape[-1:] == (self.width,)
+        return is_product and self.weight in (None, *map(_address, leaves(op.args)))
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Script:
         return scripted
 
 
-class Scripted(TorchFunctionMode):
+class Scripted(Interceptor):
     """Applies a script, notes each distribution that is drawn from, and takes the entry of a given rank from it."""
 
     def __init__(
@@ -68,17 +68,17 @@ class Scripted(TorchFunctionMode):
         self.passes = self.calls = 0
         self._racing = False  # whether noise was drawn for an argmax, which is how compiled code samples
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def answer(self, op: Op) -> Any:
         self.calls += 1
         if self.calls > PASS_LIMIT * (self.head.calls + 100):
             raise CutOff
-        op, result = name_of(func), func(*args, **kwargs or {})
-        if op == "exponential":
+        result = op.run()
+        if op.name == "exponential":
             self._racing = True
             return result.fill_(1)
-        if op == "multinomial" or (op == "argmax" and self._racing):
-            return self._draw(next(leaves((args, kwargs))), result, op == "argmax")
-        if not self.head.made(op, args, result):
+        if op.name == "multinomial" or (op.name == "argmax" and self._racing):
+            return self._draw(next(leaves((op.args, op.kwargs))), result, op.name == "argmax")
+        if not self.head.made(op, result):
             return result
         self.passes += 1
         self.after_pass()
@@ -95,17 +95,17 @@ class Scripted(TorchFunctionMode):
         return rows.argsort(dim=-1, descending=True).gather(1, rank).view_as(drawn)
 
 
-class _Products(TorchFunctionMode):
+class _Products(Interceptor):
     def __init__(self) -> None:
         super().__init__()
         self.calls = 0
         self.found: list[tuple[int, list[Tensor]]] = []  # each product's width and operands
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def answer(self, op: Op) -> Any:
         self.calls += 1
-        result = func(*args, **kwargs or {})
-        if name_of(func) in PRODUCTS and result.ndim:
-            self.found.append((result.shape[-1], list(leaves(args))))
+        result = op.run()
+        if op.name in PRODUCTS and result.ndim:
+            self.found.append((result.shape[-1], list(leaves(op.args))))
         return result
 
 

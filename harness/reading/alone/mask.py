@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from ...core.case import Case, Sizes, additive, future
-from ...core.causes import Finding, Place
+from ...core.causes import Finding
 from ...core.formula import softmax
 from ...core.subject import Subject
 from ...tracing.borrow import Borrowed
-from ...tracing.ops import REFUSALS, Widen
+from ...tracing.ops import REFUSALS, Widen, defined_at
 from ..masks.causes import JOINED, QUERY_AXIS
 from ..parts.attention.mask import CAUSAL_SHAPE, FIRM, MISSHAPEN, WEAK_FILL
 from .calls import Alone, Choices, argument_lists, results_of
@@ -76,9 +76,9 @@ def _read(borrowed: Borrowed, build: Builder, padding: Tensor) -> list[Alone]:
             return not bool(((hides != pattern) & real).any())
 
         sense = "added" if is_added else f"{bool(blocking) if mask.dtype == torch.bool else int(blocking)} = blocked"
-        weak = [WEAK_FILL.seen(f"get {blocking:g} added", "Observed in the mask.", _place(borrowed))] * (
-            is_added and bool(blocking > FIRM)
-        )
+        places = [defined_at(borrowed.module)]
+        is_weak = is_added and blocking > FIRM
+        weak = [WEAK_FILL.seen(f"get {blocking:g} added", "Observed in the mask.", places)] if is_weak else []
         misjoined = torch.equal(hidden(padding), keys & later)  # at the real queries it looks like a padding mask
         for what in (what for what, pattern in sound.items() if matches(pattern) and not misjoined):
             subject = _subject(borrowed, hidden, "padding" in what, "future" in what, float(blocking) if weak else None)
@@ -87,7 +87,7 @@ def _read(borrowed: Borrowed, build: Builder, padding: Tensor) -> list[Alone]:
             if matches(pattern) and (
                 cause is not QUERY_AXIS or torch.equal(hidden(padding), pattern.expand(-1, -1, length))
             ):
-                finding: Finding = cause.seen(detail, f"Observed in the mask, read as {sense}.", _place(borrowed))
+                finding: Finding = cause.seen(detail, f"Observed in the mask, read as {sense}.", places)
                 found.append(
                     Alone(_subject(borrowed, hidden, False, cause is not QUERY_AXIS), (finding,), ("a mask", sense))
                 )
@@ -112,8 +112,3 @@ def _subject(borrowed: Borrowed, hidden: Builder, padded: bool, causal: bool, fi
     return Subject(
         borrowed.module, "mask", call, {"x": 4}, padded=("x",) * padded, sides=("right",), causal=causal, sizes=SIZES
     )
-
-
-def _place(borrowed: Borrowed) -> list[Place]:
-    code = getattr(borrowed.module.forward, "__code__", None)
-    return [Place("", code.co_filename, code.co_firstlineno)] if code else []

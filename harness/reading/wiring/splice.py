@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from ...calling.convention import Convention
 from ...core.case import Case
 from ...core.causes import Place
 from ...tracing.graph import Node
-from ...tracing.ops import here, in_place, name_of
+from ...tracing.interceptor import Interceptor, Op, in_place
+from ...tracing.ops import here
 from ...tracing.trace import Trace
 
 
@@ -43,7 +43,7 @@ class Reached(BaseException):
         self.output = output
 
 
-class Splice(TorchFunctionMode):
+class Splice(Interceptor):
     def __init__(self, paths: Mapping[int, str], entries: Mapping[Point, Tensor], exit: Point) -> None:
         super().__init__()
         self.paths, self.entries, self.exit = paths, entries, exit
@@ -51,13 +51,11 @@ class Splice(TorchFunctionMode):
         self.ops = {point.op for point in self.points.values()}
         self.seen: Counter[tuple[str, Place]] = Counter()
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
-        if (op := name_of(func)) not in self.ops or type(
-            result
-        ) is not Tensor:  # a trace holds no call that gives a parameter
+    def answer(self, op: Op) -> Any:
+        result = op.run()
+        if op.name not in self.ops or type(result) is not Tensor:  # a trace holds no call that gives a parameter
             return result
-        call = op, here(self.paths)
+        call = op.name, here(self.paths)
         point = self.points.get((*call, self.seen[call]))
         self.seen[call] += 1
         if point is None:
@@ -65,7 +63,7 @@ class Splice(TorchFunctionMode):
         if point in self.entries:
             vectors = self.entries[point].transpose(0, 1) if point.flipped else self.entries[point]
             vectors = vectors.reshape(result.shape).clone(memory_format=torch.contiguous_format)
-            result = result.copy_(vectors) if in_place(func) else vectors
+            result = result.copy_(vectors) if in_place(op.function) else vectors
         if point == self.exit:
             raise Reached(result.transpose(0, 1) if point.flipped else result)
         return result

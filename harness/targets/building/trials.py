@@ -5,10 +5,10 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 from ...core.causes import Finding
-from ...judging.construction import own_mistake
-from ...judging.verdict import unread
+from ...judging.construction import judge_unbuilt, own_mistake
 from ...reports.data import ACCEPTED, Data, failure, faults
 from ..loading.guard import Strayed, silenced
 from ..loading.program import explained
@@ -33,6 +33,7 @@ class Trial:
 
 @dataclass(frozen=True)
 class Unbuilt:
+    plan: Plan
     error: str
     mistakes: list[Finding]  # if no other arguments could have helped
     strayed: bool  # whether it turned to training, a download or the like
@@ -58,7 +59,7 @@ def _made(plan: Plan) -> Made | Unbuilt:
     except KeyboardInterrupt:
         raise
     except BaseException as error:
-        return Unbuilt(explained(error), own_mistake(error, _may_be_set(plan)), isinstance(error, Strayed))
+        return Unbuilt(plan, explained(error), own_mistake(error, _may_be_set(plan)), isinstance(error, Strayed))
 
 
 def _may_be_set(plan: Plan) -> set[str]:
@@ -72,7 +73,8 @@ def judge(project: Project, name: str, built: Iterable[Made | Unbuilt], hints: D
     doubtful: list[Trial] = []
     for made in itertools.islice(built, MOST_CHECKS):
         if isinstance(made, Unbuilt):
-            return Trial(unread(name, made.mistakes).to_dict() if made.mistakes else failure(name, made.error))
+            report = judge_unbuilt(name, made.mistakes, partial(make, made.plan)) if made.mistakes else None
+            return Trial(failure(name, made.error) if report is None else report.to_dict())
         trial = _at_safe_sizes(project, name, _with_every_kind_of_layer(made), hints)
         guessed = made.plan.filling.guessed
         if trial.report["verdict"] in ACCEPTED or not (made.scale.divides and (guessed or _misfits(trial.report))):
