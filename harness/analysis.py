@@ -57,7 +57,7 @@ def analyse(borrowed: Borrowed, hints: Hints, progress: Callable[[str], object] 
 
     progress("trying the cache, the generation loop and the loss")
     with borrowed.at_full_depth():  # a cache has a place for each layer
-        usage, of_usage = examine_usage(borrowed, reading.convention, hints)
+        usage, of_usage = examine_usage(borrowed, reading.convention, hints, may_recur=not reading.is_whole)
     findings = (*stressed.reading.findings, *seen, *stressed.findings, *of_usage.findings)
     evidence = Evidence(not_exercised=stressed.not_exercised), of_usage
     return Analysis(

@@ -19,8 +19,8 @@ from .judging.aspects import never_ran
 from .judging.clauses import clauses as clauses
 from .judging.failures import CRASH
 from .judging.given import example_for, given_subject
-from .judging.kernel import is_in_one_piece, judge_kernel, kernel_of
-from .judging.kernels_within import joined, kernels_in
+from .judging.kernel import kernel_of
+from .judging.kernels_within import joined, judge_function, kernels_in
 from .judging.layers import by_layers, is_unread, with_towers
 from .judging.verdict import judge, judge_alone, judge_given, judge_uncallable, unread, waive, with_laws, with_repeats
 from .reading.alone.read import read_alone
@@ -34,8 +34,6 @@ from .tracing.exclusive import exclusive
 from .tracing.ops import REFUSALS, defined_at, describe, files_of, place_of
 from .tracing.wrappers import unwrapped
 
-NO_WEIGHTS = "attention.other-shape"
-WHAT_READING_JUDGES = "kernel.scale", "kernel.mask"
 PARAMETER_LIMIT = 200_000_000  # the work takes about 40 bytes for each
 
 
@@ -77,13 +75,8 @@ def _with_kernels(
     read = partial(_Job(name, hints, allowed, progress).with_towers, module)
     if not (size_of(module) or hints.call or hints.example or hints.kind) and takes_qkv(target):
         with at_rest(module):
-            kernel, place = kernel_of(target), defined_at(target)
-            if kernel and not is_in_one_piece(kernel):
-                return judge_kernel(name, kernel, place)
-            report = read()
-            if kernel and report and all(each.severity == "note" or each.id == NO_WEIGHTS for each in report.findings):
-                return joined(report, [judge_kernel(name, kernel, place, WHAT_READING_JUDGES)])
-            return report
+            kernel = kernel_of(target)
+            return judge_function(name, kernel, defined_at(target), read) if kernel else read()
     if (report := read()) or size_of(module) > PARAMETER_LIMIT:
         return report
     kernels = kernels_in(module)

@@ -8,7 +8,7 @@ from inspect import signature
 import torch
 
 from transformer_spec.core.case import future
-from transformer_spec.core.clause import ANY, Broken, NotRun, clause
+from transformer_spec.core.clause import ANY, Broken, NotRun, Undecided, clause
 from transformer_spec.core.compare import COARSE, difference
 from transformer_spec.laws import declared
 from transformer_spec.spec.subjects import build
@@ -19,8 +19,9 @@ def with_options(shape, sizes, seed):
     """The tutorial's attention, behind the arguments that others give theirs."""
     subject = build("attention", shape, sizes, seed)
 
-    def forward(x, causal=False, doc_ids=None, need_weights=False):
+    def forward(x, causal=False, doc_ids=None, positions=None, need_weights=False):
         hidden = future(len(x), len(x)).to(x.device) & causal
+        doc_ids = doc_ids if positions is None else (positions == 0).cumsum(1)
         hidden = hidden if doc_ids is None else hidden | (doc_ids[0, :, None] != doc_ids[0]).to(x.device)
         result = subject.module(x, x, x, attn_mask=hidden, need_weights=need_weights)
         return result[0] if need_weights else result
@@ -124,13 +125,54 @@ def test_a_flag_that_picks_a_path_changes_no_result(subject, case):
 def test_packed_documents_owe_nothing_to_each_other(subject, case):
     """Given document ids or `cu_seqlens`, changing one document of a row leaves the other's outputs as they were."""
     row, gaps = case.unmasked().rows([0]) if subject.options else case, []
-    for values in declared.packings(subject, 2, row.x.shape[1]) if subject.options else ():
-        for changed, watched in itertools.permutations([slice(None, 2), slice(2, None)]):
-            gaps.append(gap := moved(subject.given(**values), row, changed, watched))
-            if gap and gap > COARSE:
-                evidence = f"Observed: other inputs in one document move the other's outputs by {gap:.2g}."
-                raise Broken(
-                    declared.DOCUMENTS_MIX.seen(f"`{next(iter(values))}`", evidence, [defined_at(subject.module)])
-                )
+    ways = declared.packings(subject, 2, row.x.shape[1]) if subject.options else []
+    for values, masked in itertools.product(ways, (row, with_an_empty_mask(subject, row))):
+        gaps.append(gap := leak(subject.given(**values), masked))
+        if gap and gap > COARSE:
+            beside = " Beside it stands a mask that hides nothing." if masked.padding else ""
+            evidence = f"Observed: other inputs in one document move the other's outputs by {gap:.2g}.{beside}"
+            raise Broken(declared.DOCUMENTS_MIX.seen(f"`{next(iter(values))}`", evidence, [defined_at(subject.module)]))
     if all(gap is None for gap in gaps):
         raise NotRun("it takes no packed documents")
+
+
+def with_an_empty_mask(subject, case):
+    return case.with_masks(
+        {each: torch.zeros(case.inputs[each].shape[:2], dtype=torch.bool) for each in subject.padded}
+    )
+
+
+def leak(subject, row):
+    """Between a document of two positions and the one that follows it."""
+    gaps = [moved(subject, row, *both) for both in itertools.permutations([slice(None, 2), slice(2, None)])]
+    return None if None in gaps else max(gaps)
+
+
+@clause(
+    "declared.packed-equals-alone",
+    source="the module's own names",
+    why="A mask or a cache may switch off the code that finds the documents, and nothing raises.",
+    met_in="masks.py:merge_masks",
+    kinds=ANY,
+    slow=True,
+)
+def test_a_document_whose_positions_restart_equals_itself_alone(subject, case):
+    """Where positions that restart keep documents apart, the second gives what it gives alone."""
+    row = case.unmasked().rows([0]) if subject.options else case
+    if not (subject.options and (restart := declared.restarting(subject, 2, row.x.shape[1]))):
+        raise NotRun("it takes no positions")
+    uncached = dict.fromkeys(declared.flags(subject, declared.CACHE), False)
+    packed = subject.given(**restart, **uncached)
+    if (gap := leak(packed, row)) is None or gap > COARSE:
+        raise NotRun("its positions do not mark documents")
+    with torch.no_grad():
+        alone = subject(on_itself(subject, row.with_inputs(x=row.x[:, 2:].clone())))
+        gap = difference(packed(on_itself(subject, row.map_inputs(torch.clone)))[:, 2:], alone)
+    if gap > COARSE:
+        raise NotRun("it counts positions from another start")
+    lost = {
+        "with a mask": leak(packed, with_an_empty_mask(subject, row)),
+        "with a cache": leak(subject.given(**restart), row),
+    }
+    if conditions := [what for what, gap in lost.items() if gap and gap > COARSE]:
+        raise Undecided(declared.PACKS_ONLY_BARE.seen(" or ".join(conditions), "", [defined_at(subject.module)]))

@@ -61,7 +61,26 @@ def denoiser(shape, sizes, seed):
     )
 
 
-SUBJECTS = {"windowed": windowed, "denoiser": denoiser}
+@dataclass
+class Listener(Subject):
+    """It is told the length of each row."""
+
+    def case(self, seed=0, sizes=None, masked=True):
+        x = torch.randn(3, 6, self.widths["x"], generator=torch.Generator().manual_seed(seed)).double()
+        return Case({"x": x.to(self.device), "lengths": torch.tensor([6, 4, 5], device=self.device)}, seed=seed)
+
+
+def listener(shape, sizes, seed):
+    layer = build("encoder_layer", shape, sizes, seed)
+
+    def call(case):
+        padding = torch.arange(case.x.size(1), device=case.x.device) >= case.inputs["lengths"][:, None]
+        return layer.call(Case({"x": case.x}, {"x": padding}))
+
+    return Listener(nn.Sequential(layer.module), "module", call, {"x": shape.width}, arguments={"lengths": "lengths"})
+
+
+SUBJECTS = {"windowed": windowed, "denoiser": denoiser, "listener": listener}
 
 
 @clause(
@@ -118,6 +137,38 @@ def test_what_a_given_mask_hides_reaches_no_output(subject, case):
             raise Broken(families.PADDING_SEEN.seen(f"`{name}`", evidence, [defined_at(subject.module)]))
     if not tried:
         raise NotRun("it takes no mask beside an input of that length")
+
+
+@clause(
+    "mask.what-lies-past-a-length-is-invisible",
+    source="Gulati et al., Conformer §2.2",
+    why="A mask keeps padding out of attention, and a convolution over the positions lets it in again.",
+    met_in="masks.py:merge_masks",
+    kinds=MODULE,
+    needs=[Need.ARGUMENTS],
+    slow=True,
+)
+def test_what_lies_past_a_rows_length_reaches_none_of_its_outputs(subject, case):
+    """Given each row's length, other values past it change no output before it."""
+    named = [stream for stream, name in subject.arguments.items() if names.IS_LENGTHS(name)]
+    if len(named) != 1 or case.inputs[named[0]].ndim != 1 or case.inputs[named[0]].is_floating_point():
+        raise NotRun("it takes no lengths")
+    (stream,), length = named, case.x.size(1)
+    if case.x.ndim != 3 or not case.x.is_floating_point() or int(case.inputs[stream].max()) != length:
+        raise NotRun("its lengths are not those of its first input")
+    lengths = torch.full_like(case.inputs[stream], length)
+    lengths[-1] = kept = length // 2
+    changed = case.x.clone()
+    changed[-1, kept:] += case.noise(changed)[-1, kept:]
+    with torch.no_grad():
+        one, other = (subject(case.with_inputs(x=x.clone(), **{stream: lengths})) for x in (case.x, changed))
+    if one.shape[:2] != case.x.shape[:2]:
+        raise NotRun("its output has other positions than its input")
+    if (gap := difference(other[-1, :kept], one[-1, :kept])) > EXACT:
+        evidence = f"Observed: other values past a row's length move its output by {gap:.2g}."
+        raise Broken(
+            families.PADDING_SEEN.seen(f"`{subject.arguments[stream]}`", evidence, [defined_at(subject.module)])
+        )
 
 
 def pull_of_the_last(subject, case, stream):

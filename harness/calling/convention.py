@@ -54,7 +54,7 @@ class Convention:
     returns: str = ""  # the layout of its output, once that is known
     drops_last: bool = False  # the module cuts the last token off its target, so one more is passed
     pick: int = 0  # which of the tensors that it returns is the output, counted from the likeliest
-    crops: bool = False  # whether the layers get only the first of a front end's many positions
+    crops: int = 0  # from so many positions of a front end on, the layers get only the first few
     is_recorded: bool = False  # whether it is a layer, called as its model was seen to
 
     @property
@@ -173,7 +173,7 @@ class Convention:
             if name not in values or parameter.kind is parameter.KEYWORD_ONLY:
                 break
             args.append(values.pop(name))
-        with Crop() if self.crops else contextlib.nullcontext():
+        with Crop(self.crops) if self.crops else contextlib.nullcontext():
             result = invoke_users_code(self.function, *args, **values)
         if not torch.is_grad_enabled():  # a write to an input shows only here, so that it spoils no other clause
             for key, copy in copies.items():

@@ -25,13 +25,14 @@ class Hints:
     example: tuple[Any, Any] | None = None
     pad_id: int | None = None
     generate: Callable[..., Any] | None = None
+    longest: int | None = None  # the positions of the longest call that `record` and `compare` make
     recorded: tuple[Any, Any] | None = None  # the call that a layer got from its model
     may_crop: bool = True  # whether the layers may get only the first of a front end's many positions
 
     def __post_init__(self) -> None:
         if self.kind not in (None, *KINDS):
             raise ValueError(f"kind is {self.kind!r}, expected one of {', '.join(KINDS)}")
-        for name, least in (("heads", 1), ("pad_id", 0)):
+        for name, least in (("heads", 1), ("pad_id", 0), ("longest", 1)):
             if (value := getattr(self, name)) is not None and (type(value) is not int or value < least):
                 raise ValueError(f"{name} is {value!r}, expected a whole number of at least {least}")
         if not (self.call is None or callable(self.call)):

@@ -30,6 +30,7 @@ class Problem:
     window: int | None = None
     scale: float | None = None
     mask: Tensor | None = None  # [batch, key], True where a key may be seen
+    bias: Tensor | None = None  # [1, key], added to the scores by a mask that is additive
     documents: tuple[int, ...] = ()  # their lengths, in a batch of one row
     is_view: bool = False  # whether the tensors lie in memory in another order
 
@@ -82,13 +83,14 @@ class Kernel:
         """As [batch, head, position, feature]."""
         inputs = inputs or self.inputs(problem)
         if self.layout == "l d":
-            output = torch.stack([self._once(problem, list(each)) for each in zip(*inputs, strict=True)])
+            output = torch.stack([self.results(problem, list(each))[0] for each in zip(*inputs, strict=True)])
         else:
-            output = self._once(problem, inputs)
+            output = self.results(problem, inputs)[0]
         return canonical(output, self.layout, *problem.q.shape[:2])
 
-    def _once(self, problem: Problem, inputs: list[Tensor]) -> Tensor:
-        values: dict[str, Any] = dict(zip(self.signature.parameters, inputs, strict=False))
+    def results(self, problem: Problem, inputs: list[Tensor]) -> list[Tensor]:
+        """Of one call, as it returns them. The output comes first."""
+        values: dict[str, Any] = dict(zip(qkv_in(self.signature), inputs, strict=True))
         values |= {name: self._value(name, role, problem) for name, role in self.roles.items()}
         if self.is_numpy:
             values = {
@@ -97,10 +99,10 @@ class Kernel:
         bound = inspect.BoundArguments(self.signature, values)
         bound.apply_defaults()
         result = invoke_users_code(self.function, *bound.args, **bound.kwargs)
-        output = torch.as_tensor(result[0] if isinstance(result, tuple | list) else result)
-        if output.shape != inputs[0].shape:
+        first, *others = result if isinstance(result, tuple | list) else [result]
+        if (output := torch.as_tensor(first)).shape != (*inputs[0].shape[:-1], inputs[2].size(-1)):
             raise ValueError(f"its result has the shape {list(output.shape)}, and its queries {list(inputs[0].shape)}")
-        return output
+        return [output, *(torch.as_tensor(each) for each in others if hasattr(each, "__array__"))]
 
     def _value(self, name: str, role: str, problem: Problem) -> Any:
         default = self.signature.parameters[name].default
@@ -124,6 +126,7 @@ class Kernel:
         whole = seen[:, None, None].expand(*problem.q.shape[:3], -1)
         seen = {"b h q k": whole, "b 1 q k": whole[:, :1], "q k": whole[0, 0], "b k": seen}[axes]
         added = torch.zeros(seen.shape, dtype=self.dtype).masked_fill(~seen, -torch.inf)
+        added = added if problem.bias is None else added + problem.bias[0].to(self.dtype)
         return {"attend": seen, "blocked": ~seen, "added": added}[code].contiguous().to(self.device)
 
     def rounded(self, problem: Problem) -> list[Tensor]:
@@ -132,15 +135,20 @@ class Kernel:
     def expected(self, problem: Problem, inputs: list[Tensor] | None = None) -> Tensor:
         q, k, v = inputs or self.rounded(problem)
         seen, scale = visible(problem, self.meaning), scale_of(problem, self.meaning)
-        return F.scaled_dot_product_attention(q, k, v, seen, scale=scale, enable_gqa=True)
+        mask = seen if problem.bias is None else torch.where(seen, problem.bias[0], -torch.inf)
+        return F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=q.size(1) != k.size(1))
+
+    def scores(self, problem: Problem, dtype: torch.dtype = torch.float64) -> Tensor:
+        """Of plain attention in that dtype, scaled and masked."""
+        q, k = problem.q.to(dtype), _for_each_head(problem.k.to(dtype), problem)
+        scores = q @ k.mT * scale_of(problem, self.meaning)
+        scores = scores if problem.bias is None else scores + problem.bias[0].to(dtype)
+        return scores.masked_fill(~visible(problem, self.meaning), -torch.inf)
 
     def tolerance(self, problem: Problem) -> float:
         """Some times the error of plain attention in its dtype. Few kernels compute in more than float32."""
         dtype = torch.float32 if self.dtype == torch.float64 else self.dtype
-        q, k, v = (each.to(dtype) for each in (problem.q, problem.k, problem.v))
-        k, v = (each.repeat_interleave(q.size(1) // k.size(1), 1) for each in (k, v))
-        scores = q @ k.mT * scale_of(problem, self.meaning)
-        plain = scores.masked_fill(~visible(problem, self.meaning), -torch.inf).softmax(-1) @ v
+        plain = self.scores(problem, dtype).softmax(-1) @ _for_each_head(problem.v.to(dtype), problem)
         least = 5e-3 if self.device != "cpu" else 5e-5  # a GPU may multiply float32 with 10 bits
         return 4 * difference(plain, self.expected(problem)) + max(8 * torch.finfo(dtype).eps, least)
 
@@ -148,6 +156,16 @@ class Kernel:
         """Zero if it is within rounding."""
         gap = difference(self(problem).cpu(), self.expected(problem))
         return gap if gap > 5e-5 and gap > self.tolerance(problem) else 0.0
+
+
+def qkv_in(signature: inspect.Signature) -> list[str]:
+    """The names of its queries, keys and values, if they are its first three arguments in any order."""
+    by_initial = {name.lower().lstrip("x_")[:1]: name for name in [*signature.parameters][:3]}
+    return [by_initial[each] for each in "qkv"] if by_initial.keys() == {*"qkv"} else []
+
+
+def _for_each_head(x: Tensor, problem: Problem) -> Tensor:
+    return x.repeat_interleave(problem.q.size(1) // x.size(1), 1)
 
 
 def scale_of(problem: Problem, meaning: Meaning) -> float:

@@ -14,7 +14,7 @@ from torch import nn
 
 from ..core.compare import difference
 from ..tracing.ops import REFUSALS
-from .kernel import LAYOUTS, Kernel, Meaning, Problem
+from .kernel import LAYOUTS, Kernel, Meaning, Problem, qkv_in
 
 ROLES = {
     "causal": "causal",
@@ -22,14 +22,13 @@ ROLES = {
     "starts": "^cu_|offsets",
     "longest": "max_?(seq_?len|len|s$)",
     "scale": "scal",
-    "mask": "^(?!block_).*mask",
+    "mask": "^(?!block_).*mask|bias$",
     "dropout": "drop",
     "tile": "block(?!_mask)|tile|chunk|bucket|^b_?[rcqkmn]$",
 }
 SCALES = (1, -0.5), (1, 0), (1, -1), (1, 0.5), (math.log(2), -0.5), (1 / math.log(2), -0.5)
 LENGTHS = 16, 4, 64, 128, 2  # a faulty kernel is still right on one whole tile, or within one
 ROWS = (2, 3), (1, 1)  # the batch and the heads
-STARTS = ("q", "k", "v")
 
 
 def signature_of(function: Callable[..., Any]) -> inspect.Signature:
@@ -37,14 +36,13 @@ def signature_of(function: Callable[..., Any]) -> inspect.Signature:
     owner = getattr(function, "__self__", None)
     if isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
         parameters = [*inspect.signature(owner.forward).parameters.values()]
-        return inspect.Signature(parameters[parameters[0].name.lower()[:1] != "q" :])
+        return inspect.Signature(parameters[parameters[0].name.lower()[:1] not in "qkv" :])
     return inspect.signature(function.forward if isinstance(function, nn.Module) else function)
 
 
 def takes_qkv(function: Callable[..., Any]) -> bool:
     with contextlib.suppress(TypeError, ValueError):  # it has no signature
-        names = [name.lower().lstrip("x_") for name in signature_of(function).parameters]
-        return tuple(name[:1] for name in names[:3]) == STARTS
+        return bool(qkv_in(signature_of(function)))
     return False
 
 

@@ -17,7 +17,7 @@ from ..tracing.interceptor import Op
 from ..tracing.ops import REFUSALS, Widen, leaves
 from .channel import ADDITIVE, ATTEND, OPPOSITE, Channel
 from .convention import BATCH_FIRST, IN_HEADS, NONE, SEQUENCE_FIRST, UNBATCHED, Convention, Filler, Source
-from .cropping import MANY
+from .cropping import too_many_for
 from .hints import Hints, likely_lengths, likely_widths
 from .shapes import likely_shapes
 from .tables import table_arguments
@@ -210,7 +210,8 @@ class Search:
             convention = Convention(
                 self.function, self.parameters, arguments, {"x": FEW_IDS}, tokens, sizes=sizes, shapes={stream: shape}
             )
-            crops = self.hints.may_crop and math.prod(shape[1:]) >= MANY
+            many = too_many_for(self.module)
+            crops = many if self.hints.may_crop and math.prod(shape[1:]) >= many else 0
             yield replace(convention, crops=crops).at_length(stream, sizes.of(stream) + 12)
 
     def _in_heads(self) -> Iterator[Convention]:

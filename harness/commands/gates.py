@@ -14,7 +14,7 @@ from ..comparing import folder
 from ..comparing.result import EXIT_CODES, NOT_CHECKED, UNCHECKED, Result, Unusable
 from ..targets.errors import TargetError
 from ..targets.isolation import Stopped, isolated
-from .options import Allow, Example, Heads, Json, PadId, Page, Target, Timeout
+from .options import Allow, Example, Heads, Json, Longest, PadId, Page, Target, Timeout
 from .outputs import Outputs, staged_weights
 from .screen import fail, show, width
 
@@ -34,6 +34,7 @@ def record(
     target: Target,
     directory: Folder,
     overwrite: Overwrite = False,
+    longest: Longest = None,
     as_json: Json = False,
     timeout: Timeout = 1800,
     heads: Heads = None,
@@ -45,7 +46,7 @@ def record(
 
     Exits 0 if the baseline was written, and otherwise 2.
     """
-    hints = {"heads": heads, "pad_id": pad_id, "example": example, "allow": allow or []}
+    hints = {"heads": heads, "pad_id": pad_id, "example": example, "allow": allow or [], "longest": longest}
     with _refusals(as_json), tempfile.TemporaryDirectory() as staging:
         folder.require_room(directory, overwrite)
         result = _run("record", [target, str(directory), hints, overwrite, Path(staging)], timeout, staging)
@@ -66,7 +67,7 @@ def verify(
 ) -> None:
     """Hold a module to a baseline, whatever its names, packing, layout and masks. The target's code is executed.
 
-    Exits 0 if it behaves the same, 1 if it changed, and 2 if the baseline is missing, damaged or does not fit.
+    Exits 0 if it behaves the same, 1 if it changed, and 2 if that cannot be told.
     """
     hints = {"heads": heads, "pad_id": pad_id, "example": example, "allow": allow or []}
     with _refusals(as_json):
@@ -81,6 +82,7 @@ def compare(
     loaded: Annotated[bool, Option("--loaded", help="Also compare the weights that they hold now.")] = False,
     weights: Weights = None,
     port_weights: PortWeights = None,
+    longest: Longest = None,
     as_json: Json = False,
     html: Page = None,
     timeout: Timeout = 1800,
@@ -100,7 +102,7 @@ def compare(
         fail(str(error))
     targets, hints = [(original, weights), (port, port_weights)], {"heads": heads, "pad_id": pad_id, "example": example}
     with _refusals(as_json):
-        result = _run("compare", [targets, hints, loaded], timeout)
+        result = _run("compare", [targets, hints, loaded, longest], timeout)
     if html:
         from ..comparing.page import page  # which imports NumPy
 

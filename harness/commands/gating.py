@@ -38,10 +38,11 @@ def verify(target: str, directory: str, hints: Data) -> Iterator[Data]:
     yield _outcome([(target, None)], hints, lambda hints, module: verification(module, directory, hints))
 
 
-def compare(targets: Targets, hints: Data, loaded: bool) -> Iterator[Data]:
-    yield _outcome(
-        targets, hints, lambda hints, *both: comparing(*both, loaded=loaded, original_hints=hints, port_hints=hints)
-    )
+def compare(targets: Targets, hints: Data, loaded: bool, longest: int | None) -> Iterator[Data]:
+    def job(hints: Data, original: Any, port: Any) -> Result:
+        return comparing(original, port, loaded=loaded, longest=longest, original_hints=hints, port_hints=hints)
+
+    yield _outcome(targets, hints, job)
 
 
 def transfer(targets: Targets, hints: Data, out: Path, staging: Path) -> Iterator[Data]:

@@ -21,6 +21,7 @@ Allow = Annotated[
 Example = Annotated[
     str | None, Option(metavar="FILE.py:EXPR", help="The arguments of one valid call.", rich_help_panel=HINTS)
 ]
+Longest = Annotated[int | None, Option(min=1, metavar="N", help="The positions of the longest call.")]
 Json = Annotated[bool, Option("--json", help="Print JSON instead of text.")]
 Page = Annotated[Path | None, Option(metavar="FILE", dir_okay=False, help="Also write a page.")]
 Formats = StrEnum("Formats", [*FORMATS])  # type: ignore[misc]

@@ -33,6 +33,9 @@ STEP_LENGTH = 13
 
 def call(side: Side, trial: Trial, case: Case) -> Tensor:
     """A trial's ids hold the recorded pad id already, and must reach the model as they are."""
+    if trial.given:
+        assert side.given
+        return side.given(case)
     if trial.layers:
         return side.reading.body(side.convention)(case)
     channels = side.convention.channels if trial.only else {}

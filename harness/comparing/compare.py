@@ -1,7 +1,9 @@
 """`compare`: is a port the same function as its original, and does it hold the original's weights?"""
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from . import roles, rows
 from .buffers import same
 from .comparison import Comparison, outcome_of
 from .differences import as_difference, gone, in_traits, new_faults
+from .lengths import said_of, switches_of, unreached
 from .loading import wrong_weights
 from .pair import Pair, given, on_a_pair
 from .repeats import at_full_depth
@@ -26,19 +29,38 @@ Hinted = Mapping[str, Any] | None
 
 
 def compare(
-    original: Target, port: Target, *, loaded: bool = False, original_hints: Hinted = None, port_hints: Hinted = None
+    original: Target,
+    port: Target,
+    *,
+    loaded: bool = False,
+    longest: int | None = None,
+    original_hints: Hinted = None,
+    port_hints: Hinted = None,
 ) -> Result:
     """Whether two modules compute the same from the same weights, with every difference that has a name.
 
     With `loaded`, also whether the port holds the original's weights now. The result is true if all is the same; its
     `verdict` is "same", "differs" or "unchecked". Both modules come back as they were. The hints are those of `check`.
+    `longest` sets the positions of the longest call.
     """
     try:
-        both = given(original, original_hints, loaded), given(port, port_hints, loaded)
+        both = given(original, {**(original_hints or {}), "longest": longest}, loaded), given(port, port_hints, loaded)
         with exclusive():
-            return on_a_pair(_loading if loaded else _in_function, *both, real=loaded)
+            return on_a_pair(partial(_within_reach, _loading if loaded else _in_function), *both, real=loaded)
     except Unusable as error:
         return Result("They could not be compared", [(NOT_CHECKED, str(error))], UNCHECKED)
+
+
+def _within_reach(job: Callable[[Pair], Result], pair: Pair) -> Result:
+    """Two modules are not the same until a call has passed each length at which one says that it changes."""
+    result, snapshot, side = job(pair), pair.comparison.snapshot, pair.comparison.side
+    beyond = unreached(side, snapshot.facts.switches | switches_of([side.borrowed.module]), snapshot.longest)
+    if not beyond or snapshot.facts.longest or pair.scope.longest < math.inf:
+        return result
+    rows = [said_of(beyond, snapshot.longest, "Compare"), *result.rows]
+    if not result:
+        return replace(result, rows=[*rows[1:], rows[0]])
+    return replace(result, title=f"{side.name} is unchecked on long inputs", rows=rows, verdict=UNCHECKED)
 
 
 def judged(pair: Pair, more: list[Difference], claim: str = "computes the same as") -> Result:

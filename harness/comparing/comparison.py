@@ -3,6 +3,7 @@
 This is the one comparison behind `verify`, `compare` and `transfer`.
 """
 
+import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -12,7 +13,8 @@ from torch import Tensor
 
 from ..core.compare import COARSE, EXACT, difference
 from ..tracing.ops import REFUSALS, describe
-from . import calls, matching
+from . import calls, conventions, matching
+from .examples import are_alike
 from .matching import Fit
 from .side import Side
 from .snapshot import Snapshot
@@ -58,7 +60,9 @@ class Comparison:
     @property
     def lost(self) -> list[str]:
         """The inputs and masks that the module does not take."""
-        return [*dict.fromkeys(what for trial in self.skipped for what in _lacking(self.side, trial))]
+        return [
+            *dict.fromkeys(what for trial in self.skipped if not trial.given for what in _lacking(self.side, trial))
+        ]
 
 
 def compared(snapshot: Snapshot, side: Side, fits: Sequence[Fit], rounding: float = 0.0) -> Comparison:
@@ -84,7 +88,8 @@ def _replayed(snapshot: Snapshot, side: Side, fit: Fit, rounding: float) -> Comp
         if trial.layers and not same_cut:
             continue
         noise = COARSE + rounding if rounded[trial.layers] or rounding else EXACT
-        if _takes(side, trial) and (outcome := outcome_of(side, trial, expected, fit, noise)):
+        takes = _takes_the_example(snapshot, side) if trial.given else _takes(side, trial)
+        if takes and (outcome := outcome_of(side, trial, expected, fit, noise)):
             outcomes.append(outcome)
         else:
             skipped.append(trial)
@@ -97,6 +102,17 @@ def _lacking(side: Side, trial: Trial) -> list[str]:
     widths = side.convention.widths
     inputs = [INPUTS[stream] for stream in trial.case.inputs if stream not in widths]
     return inputs or [MASKS[mask] for mask in masks_in(spread(trial.case, widths)) if mask not in side.masks]
+
+
+def _takes_the_example(snapshot: Snapshot, side: Side) -> bool:
+    """Under another layout or mask the same tensors mean something else."""
+    if side.is_by_example:
+        return True
+    if not (side.given and are_alike(snapshot.example, side.analysis.hints.example)):
+        return False
+    with contextlib.suppress(*REFUSALS):
+        return snapshot.facts.calling == conventions.calling(side) | conventions.returned(side, snapshot.plain)
+    return False
 
 
 def _takes(side: Side, trial: Trial) -> bool:

@@ -15,7 +15,7 @@ from typing import Any
 from .result import Unusable
 
 MANIFEST = "transformer-spec.json"
-FORMAT = 2
+FORMAT = 3
 
 
 def require_room(folder: Path, overwrite: bool) -> None:

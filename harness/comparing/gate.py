@@ -21,14 +21,17 @@ from ..tracing.exclusive import exclusive
 from . import changes, format_1, matching, roles, rows, store
 from .comparison import Comparison, compared
 from .differences import as_difference, gone, in_traits, new_faults
+from .examples import by_example, is_valid, storable, with_values_of
 from .folder import require_room
-from .result import BY_NAME, CHANGED, CONVENTION, DIFFERS, Result, Unusable, warned
-from .side import Side, Target, opened
-from .snapshot import take
-from .trials import lengths_of, plan_for, trials_of
+from .lengths import lengths_of, said_of, switches_of, unreached
+from .result import BY_NAME, CHANGED, CONVENTION, DIFFERS, UNCHECKED, NoCall, Result, Row, Unusable, warned
+from .side import Analyse, Side, Target, opened
+from .snapshot import Snapshot, take
+from .trials import plan_for, trials_of
 
 Folder = str | os.PathLike[str]
 WARNING = "Warning"
+UNSTORABLE = "and a baseline can hold only tensors, numbers and texts, in tuples, lists and dicts."
 
 
 def record(module: Target, directory: Folder, *, overwrite: bool = False, **hints: Any) -> Result:
@@ -50,6 +53,8 @@ def verify(module: Target, directory: Folder, **hints: Any) -> Result:
         result = verification(module, directory, hints)
         if result.changed:
             raise AssertionError(result)
+        if not result:
+            raise Unusable(result)
         return warned(result, CONVENTION, WARNING)
 
 
@@ -58,49 +63,76 @@ def recording(
 ) -> Result:
     """With `staging`, the baseline is left there for the caller to move."""
     require_room(Path(directory), overwrite)
-    with _checked(module, hints) as side:
+    with _checked(module, hints, None) as side:
         slots = side.roles if side.roles is not None and side.has_formulas else roles.by_name(side.weights)
         plan = plan_for(side)
-        trials = [*trials_of(side, plan, lengths_of(side)), *plan.long_rows()]
+        trials = [*trials_of(side, plan, lengths_of(side)), *(() if side.is_by_example else plan.long_rows())]
+        example = storable(side.analysis.hints.example) if side.analysis.hints.example else None
+        if side.is_by_example and not example:
+            raise Unusable(f"{side.name} takes no call but the example, {UNSTORABLE}")
+        trials = [each for each in trials if example or not each.given]
         snapshot = take(side, slots, side.draw(slots), trials, by_role=slots is side.roles)
         facts = replace(snapshot.facts, drops=changes.drops(side, snapshot.plain))
-        snapshot = replace(snapshot, facts=facts, usage=changes.usage(side))
+        snapshot = replace(snapshot, facts=facts, usage=changes.usage(side), example=example)
+        beyond = _beyond(snapshot, side)
     size = store.save(snapshot, staging or Path(directory), overwrite)
     held = f"{count(len(snapshot.weights), 'weight')} by {'role' if facts.by_role else 'name'}"
-    stored = ", ".join([held, count(len(snapshot.trials), "call"), *(f"its {name}" for name in snapshot.usage)])
+    further = [*(f"its {name}" for name in snapshot.usage), *(["the values of your example"] if example else [])]
+    stored = ", ".join([held, count(len(snapshot.trials), "call"), *further])
     said = [("Stored", f"{stored}, in {decimal(size)}.")]
     if not facts.by_role:
         said.append((BY_NAME, "Not every weight's role was found, so the parameters must keep their names and shapes."))
     said += [("As it is", f"{id}: {facts.findings[id]}") for id in facts.faults]
-    return Result(f"{facts.name} is recorded in {directory}", said + snapshot.gaps)
+    return Result(f"{facts.name} is recorded in {directory}", said + beyond + snapshot.gaps)
 
 
 def verification(module: Target, directory: Folder, hints: Mapping[str, Any]) -> Result:
     snapshot = store.load(Path(directory))
-    with _checked(module, hints, format_1=snapshot.facts.format == 1) as side:
+    with _checked(module, hints, snapshot) as side:
         matching.require_same_inputs(snapshot, side)
-        fits = (
-            [matching.by_role(snapshot, side, side.roles)] if snapshot.facts.by_role and side.roles is not None else []
-        )
+        fits = matching.by_role(snapshot, side, side.roles) if snapshot.facts.by_role and side.roles is not None else []
         return _verdict(compared(snapshot, side, [*fits, matching.by_name(snapshot, side)]), directory)
 
 
 @contextlib.contextmanager
-def _checked(module: Target, hints: Mapping[str, Any], format_1: bool = False) -> Iterator[Side]:
-    """With all that `check` finds."""
+def _checked(module: Target, hints: Mapping[str, Any], recorded: Snapshot | None) -> Iterator[Side]:
+    """With all that `check` finds, or else under the example alone."""
     name, allow = runner.name_of(module), hints.get("allow", ())
     allowed = [allow] if isinstance(allow, str) else [*allow]
 
     def check(borrowed: Borrowed, given: Hints) -> Analysis:
+        if (offered := with_values_of(given, stored)) is not given and is_valid(borrowed, offered):
+            given = offered
         alone, analysis = read_alone(borrowed, given), analyse(borrowed, given, progress)
         report = judge_alone(name, borrowed, alone, allowed) if alone else judge(name, analysis, allowed, progress)
         waived = (replace(each, severity="variant") if each.id in allowed else each for each in report.findings)
         return replace(analysis, findings=tuple(waived))
 
     given = Hints(**{key: value for key, value in hints.items() if key != "allow"}, may_crop=False)
-    with runner._progress(name) as progress, opened(module, given, check, runner.PARAMETER_LIMIT, format_1) as side:
+    stored, format_1 = (recorded.example, recorded.facts.format == 1) if recorded else (None, False)
+    with runner._progress(name) as progress, contextlib.ExitStack() as stack:
+
+        def side_by(analyse: Analyse, given: Hints) -> Side:
+            return stack.enter_context(opened(module, given, analyse, runner.PARAMETER_LIMIT, format_1))
+
+        if recorded and recorded.facts.by_example:
+            side = side_by(by_example, with_values_of(given, stored))
+        else:
+            try:
+                side = side_by(check, given)
+            except NoCall:
+                if recorded or not given.example:
+                    raise
+                side = side_by(by_example, given)
         progress("making the recorded calls")
         yield side
+
+
+def _beyond(snapshot: Snapshot, side: Side) -> list[Row]:
+    """Older baselines verify at the lengths that they hold."""
+    facts = snapshot.facts
+    beyond = unreached(side, facts.switches | switches_of([side.borrowed.module]), snapshot.longest)
+    return [said_of(beyond, snapshot.longest, "Record")] if beyond and facts.format > 2 and not facts.longest else []
 
 
 def _verdict(comparison: Comparison, directory: Folder) -> Result:
@@ -128,6 +160,8 @@ def _verdict(comparison: Comparison, directory: Folder) -> Result:
         raise Unusable(f"{side.name} does not fit: it takes none of the recorded calls.")
     doubts = [(WARNING, f"The baseline cannot tell whether this is new. {each.id}: {each.summary}") for each in faults]
     said = [*rows.outputs(comparison), *doubts, *notes]
+    if beyond := _beyond(comparison.snapshot, side):
+        return Result(f"{side.name} is unchecked on long inputs", [*beyond, *said], UNCHECKED)
     return Result(f"{side.name} behaves as recorded in {directory}", said, steps=rows.steps(comparison, []))
 
 

@@ -10,6 +10,7 @@ from ..core.weights import Slot
 from ..reports.wording import some
 from . import conventions, roles
 from .deferred import values_of
+from .examples import are_alike
 from .result import BY_NAME, Difference, Unusable
 from .side import Side
 from .snapshot import Snapshot
@@ -26,15 +27,18 @@ class Fit:
 
 
 def require_same_inputs(snapshot: Snapshot, side: Side) -> None:
+    if side.is_by_example and not are_alike(snapshot.example, side.analysis.hints.example):
+        raise Unusable(f"{side.name} does not fit: the tensors of its example have other shapes or dtypes.")
     now = conventions.inputs(side)
     for stream, then in snapshot.facts.inputs.items():
         if now.get(stream, then) != then:
             raise Unusable(f"{side.name} does not fit: its {INPUTS[stream]} has {now[stream]}, expected {then}.")
 
 
-def by_role(snapshot: Snapshot, side: Side, slots: roles.Slots) -> Fit:
-    """`slots` are the module's roles, or as many of them as the snapshot is to fill."""
-    return Fit(slots, True, list(_misfits(snapshot, side, slots)))
+def by_role(snapshot: Snapshot, side: Side, slots: roles.Slots) -> list[Fit]:
+    """The likeliest first. `slots` are the module's roles, or as many of them as the snapshot is to fill."""
+    misfits = list(_misfits(snapshot, side, slots))
+    return [Fit(each, True, misfits) for each in (slots, *roles.with_tokens_elsewhere(slots, side.reading))]
 
 
 def by_name(snapshot: Snapshot, side: Side) -> Fit:

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -22,13 +23,15 @@ from . import matching, roles
 from .buffers import Buffers, buffers_of, counterparts, lend, same
 from .comparison import Comparison, compared
 from .deferred import fetch, is_deferred
+from .examples import by_example, with_values_of
 from .glance import glance
+from .lengths import lengths_of
 from .repeats import Repeat, Repeats, matched, repeats_in
 from .resizing import RESIZED, Common, common
-from .result import Result, Row, Unusable
+from .result import NoCall, Result, Row, Unusable
 from .side import Side, Target, opened, parameters_of
 from .snapshot import Snapshot, take
-from .trials import FARTHEST, LONGEST, Trial, lengths_of, plan_for, trials_of
+from .trials import LONGEST, Trial, plan_for, trials_of
 from .vocabulary import fill_further_rows
 
 LIMIT = 1_200_000_000  # parameters on each side that are held in float64
@@ -47,9 +50,10 @@ class Scope:
     """What the original must be asked. That shows only with the port, so a second round may be needed."""
 
     far: bool  # whether windows and far buckets are read
-    longest: int = FARTHEST
+    longest: float = math.inf  # that the port takes
     common: Common = Common()
     by_name: bool = False
+    by_example: bool = False  # whether one of them takes no call but the user's
     tables: bool = False  # whether the port gets all buffers that have the original's names, and not only learnt ones
 
 
@@ -87,7 +91,7 @@ class Pair:
             )
             for each in stacks
         ]
-        return [*self.scope.common.notes, *[shorter] * (longest < FARTHEST), *read]
+        return [*self.scope.common.notes, *[shorter] * (longest < math.inf), *read]
 
 
 def given(module: Target, hints: Mapping[str, Any] | None, real: bool) -> Given:
@@ -100,6 +104,8 @@ def given(module: Target, hints: Mapping[str, Any] | None, real: bool) -> Given:
 
 def on_a_pair(job: Callable[[Pair], Result], original: Given, port: Given, real: bool) -> Result:
     """With the original's `real` weights, or with random ones. Of layers that repeat, the first ones may be enough."""
+    alike = replace(port, hints=with_values_of(port.hints, original.hints.example))
+    port = alike if port.hints.example else port
     both = [replace(each, stacks=stacks_of(as_module(each.module))) for each in (original, port)]
     patterns = [sorted(stack.like for stack in each.stacks) for each in both]
     if patterns[0] and patterns[0] == patterns[1] and size_of(as_module(original.module)) >= SMALL:
@@ -107,7 +113,13 @@ def on_a_pair(job: Callable[[Pair], Result], original: Given, port: Given, real:
             if any(repeats_of(pair.comparison.side.borrowed.stacks, name) for name in pair.lent):
                 raise Unlike
             return job(pair)
-    with _paired(original, port, real) as pair:
+    try:
+        with _paired(original, port, real) as pair:
+            return job(pair)
+    except NoCall:
+        if not original.hints.example:
+            raise
+    with _paired(original, alike, real, by_example=True) as pair:
         return job(pair)
 
 
@@ -122,9 +134,9 @@ def _fetched(one: Given) -> nn.Module:
 
 
 @contextlib.contextmanager
-def _paired(original: Given, port: Given, real: bool) -> Iterator[Pair]:
+def _paired(original: Given, port: Given, real: bool, by_example: bool = False) -> Iterator[Pair]:
     modules = _fetched(original), _fetched(port)
-    scope = Scope(far=size_of(modules[0]) < SMALL)
+    scope = Scope(far=size_of(modules[0]) < SMALL, by_example=by_example)
     with stand_ins(modules[0]), stand_ins(modules[1]), _progress(name_of(port.module)) as progress:
         while True:
             first = _original(original, modules[1], scope, real, progress)
@@ -157,7 +169,7 @@ def _opened(one: Given, scope: Scope) -> contextlib.AbstractContextManager[Side]
     return opened(
         one.module,
         one.hints,
-        partial(glance, far=min(scope.longest, sizes.LONGEST) * scope.far),
+        by_example if scope.by_example else partial(glance, far=int(min(scope.longest, sizes.LONGEST)) * scope.far),
         LIMIT,
         stacks=one.stacks,
     )
@@ -190,6 +202,7 @@ def _original(
         spare = {name: slot for name, slot in roles.by_name(side.weights).items() if slot.parameters[0] not in held}
         state = {name: each.detach().float() for name, each in side.weights.items()} if loads and not real else {}
         snapshot = take(side, slots, weights, _trials(side, port, scope), by_role)
+        snapshot = replace(snapshot, example=original.hints.example)
         return Original(
             snapshot,
             side.real(spare) if real else {},
@@ -214,6 +227,8 @@ def _trials(side: Side, port: nn.Module, scope: Scope) -> Iterator[Trial]:
     for trial in trials_of(side, plan, [length for length in lengths_of(side, [port]) if length <= scope.longest]):
         masked = bool(trial.case.padding or trial.case.pairs)
         if not (trial.only or (masked and trial.layers)):
+            if trial.given and (shared.headless or logits):
+                continue
             headless = shared.headless or (
                 trial.name == LONGEST and side.is_read and side.has_ends and not scope.by_name
             )
@@ -233,7 +248,7 @@ def _compared(snapshot: Snapshot, side: Side, scope: Scope, real: bool, rounding
     if not snapshot.facts.by_role or side.roles is None:
         return compared(snapshot, side, [matching.by_name(snapshot, side)], rounding)
     fill_further_rows(side, snapshot, scope.common)
-    return compared(snapshot, side, [matching.by_role(snapshot, side, scope.common.of(side.roles))], rounding)
+    return compared(snapshot, side, matching.by_role(snapshot, side, scope.common.of(side.roles)), rounding)
 
 
 def _with_calls_of(comparison: Comparison, scope: Scope) -> Scope:

@@ -21,6 +21,10 @@ class Unusable(ValueError):
     """A baseline or a module that cannot be used, so that nothing was compared. The message is complete."""
 
 
+class NoCall(Unusable):
+    """No call of our own runs on the module. The user's example still may."""
+
+
 @dataclass(frozen=True)
 class Difference:
     topic: str  # such as "eps" or "transposed", or the id of a cause

@@ -15,6 +15,7 @@ from ..reading.wiring.formula import slots_of
 from ..reading.wiring.reading import Reading
 from ..tracing.borrow import Borrowed
 from ..tracing.graph import Node, ancestors
+from ..tracing.ops import JOINS
 
 Slots = dict[str, Slot]
 Named = Mapping[str, Tensor]
@@ -114,6 +115,18 @@ def _fronts(reading: Reading, used: set[Tensor]) -> Iterator[tuple[str, Slot]]:
         others = [p for p in _parameters([front.entry]) if p in used - {*words}]
         # By size, so that the order of the terms of a sum does not matter.
         yield from _numbered(f"{side}.front", [Slot((p,)) for p in sorted(others, key=Tensor.numel, reverse=True)])
+
+
+def with_tokens_elsewhere(slots: Slots, reading: Reading) -> Iterator[Slots]:
+    """A class token may be made before the patches or after them, so it may take the number of any vector like it."""
+    joined = [each for node in reading.whole.nodes if node.op in JOINS for each in node.parents if each.weighty]
+    tokens = {*_parameters(joined)}
+    for token in (key for key, slot in slots.items() if ".front." in key and slot.parameters[0] in tokens):
+        size = slots[token].shape.numel()
+        like = [key for key, slot in slots.items() if key[:-1] == token[:-1] and slot.shape.numel() == size]
+        others = [slots[key] for key in like if key != token]
+        for place in (place for place, key in enumerate(like) if key != token):
+            yield slots | dict(zip(like, [*others[:place], slots[token], *others[place:]], strict=True))
 
 
 def _head(reading: Reading, left: set[Tensor], tables: set[Tensor]) -> Iterator[tuple[str, Slot]]:

@@ -18,7 +18,8 @@ def outputs(comparison: Comparison, label: str = CHANGED) -> Iterator[Row]:
     elif outcomes:
         error = max(each.error / each.trial.slack for each in outcomes)
         longest = max(each.trial.case.sizes.length for each in outcomes)
-        yield "Compared", f"{calls} of up to {longest} positions, whose outputs agree to {max(error, 1e-16):.0e}."
+        calls += " with the example" if comparison.side.is_by_example else f" of up to {longest} positions"
+        yield "Compared", f"{calls}, whose outputs agree to {max(error, 1e-16):.0e}."
     if comparison.first:
         yield "First in", comparison.first
 

@@ -24,7 +24,8 @@ from ..tracing.graph import ancestors
 from ..tracing.ops import REFUSALS, describe
 from ..tracing.trace import Trace
 from ..tracing.wrappers import stand_ins
-from .result import Unusable
+from .examples import AsGiven, as_given
+from .result import NoCall, Unusable
 from .roles import Named, Slots, by_role, held, in_buffers, weights_of
 
 Target = nn.Module | Callable[..., Any]
@@ -59,6 +60,18 @@ class Side:
         """The path of each, by role."""
         wiring = self.reading.wiring
         return {str(wiring.roles[part]): part.path for part in wiring.parts} if wiring else {}
+
+    @property
+    def is_by_example(self) -> bool:
+        """Whether the user's own call is the only one that it takes."""
+        return isinstance(self.convention, AsGiven)
+
+    @cached_property
+    def given(self) -> Convention | None:
+        """The user's own call. Beside other calls only its first result counts, as in those."""
+        if self.is_by_example:
+            return self.convention
+        return as_given(self.borrowed, self.analysis.hints, slice(1)) if self.analysis.hints.example else None
 
     @property
     def has_formulas(self) -> bool:
@@ -163,7 +176,7 @@ def opened(
                 raise Unlike from None
             if isinstance(error, Uncallable):
                 cause = f"The likeliest call failed with {describe(error.error)}."
-                raise Unusable(f"No way to call {name} was found. {cause} {HINT}") from None
+                raise NoCall(f"No way to call {name} was found. {cause} {HINT}") from None
             raise Unusable(f"{name} could not be read: {describe(error)}") from error
         yield side
 
@@ -181,7 +194,8 @@ def _values(usable: nn.Module, module: nn.Module) -> dict[Tensor, Tensor]:
 def _side(name: str, analysis: Analysis, own: Mapping[Tensor, Tensor], left_out: Named) -> Side:
     borrowed, reading, masks = analysis.borrowed, analysis.reading, analysis.masks
     convention = reading.convention
-    if masks is None or (reading.faults and not masks.heard):  # the analysis had no use for its masks
+    is_unprobed = masks is None or (reading.faults and not masks.heard)  # the analysis had no use for its masks
+    if is_unprobed and not isinstance(convention, AsGiven):
         convention = Blind(borrowed, analysis.hints.heads).read(convention)
     weights = weights_of(borrowed)
     slots, buffers = by_role(reading, weights), in_buffers(reading, borrowed.module)

@@ -10,18 +10,20 @@ from torch import Tensor
 from ..calling.channel import ATTEND, BLOCKED
 from ..calling.hints import stated
 from ..core.compare import EXACT, difference
+from ..judging.description import STATES_REACH
 from ..reports.data import Data
 from ..reports.wording import some
 from ..tracing.ops import REFUSALS, describe
 from . import calls, conventions, roles
+from .examples import Example
 from .folder import FORMAT
+from .lengths import switches_of, unreached
 from .result import NOT_CHECKED, Row, Unusable
 from .side import Side
 from .traits import traits_of
-from .trials import LONGEST, PLAIN, Trial
+from .trials import EXAMPLE, LONGEST, PLAIN, Trial
 
 MAY_MASK = re.compile("mask|pad|len", re.IGNORECASE).search
-STATES_REACH = re.compile("window|chunk_size", re.IGNORECASE).search
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,10 @@ class Facts:
     storing: dict[str, str] = field(default_factory=dict)
     faults: list[str] = field(default_factory=list)
     rounding: float = 0.0
+    # Format 2 holds nothing below.
+    by_example: bool = False  # whether the user's call is the only one
+    switches: dict[str, int] = field(default_factory=dict)  # the lengths at which it says that it computes otherwise
+    longest: int | None = None  # as the user chose it
 
 
 @dataclass(frozen=True)
@@ -58,6 +64,7 @@ class Snapshot:
     trials: list[tuple[Trial, calls.Results]]
     steps: calls.Results
     usage: dict[str, Tensor] = field(default_factory=dict)
+    example: Example | None = None
 
     @property
     def plain(self) -> Trial:
@@ -91,14 +98,15 @@ def take(side: Side, slots: roles.Slots, weights: roles.Slots, trials: Iterable[
             done[trial.name] = trial, results | (calls.stages(side, trial) if trial.staged else {})
         else:
             refused[trial.name] = f"The call with {trial.name}, which draws random numbers of its own."
-    if PLAIN in refused:
-        raise Unusable(f"{side.name} cannot be compared. {refused[PLAIN]}")
-    if not done[PLAIN][1]["output"].isfinite().all():
+    if (first := EXAMPLE if side.is_by_example else PLAIN) in refused:
+        raise Unusable(f"{side.name} cannot be compared. {refused[first]}")
+    plain, results = done[first]
+    if not results["output"].isfinite().all():
         raise Unusable(f"{side.name} gives no finite output on a plain call, so there is nothing to compare with.")
-    longest = done.get(LONGEST, done[PLAIN])[0].case.sizes.length
-    gaps = [*(gap for name, gap in refused.items() if name not in done), *_gaps(side, slots, *done[PLAIN], longest)]
+    longest = done.get(LONGEST, done[first])[0].case.sizes.length
+    gaps = [*(gap for name, gap in refused.items() if name not in done), *_gaps(side, slots, plain, results, longest)]
     steps = calls.steps(side) if by_role else {}
-    return Snapshot(_facts(side, slots, by_role, done[PLAIN][0], gaps), weights, list(done.values()), steps)
+    return Snapshot(_facts(side, slots, by_role, plain, gaps), weights, list(done.values()), steps)
 
 
 def _facts(side: Side, slots: roles.Slots, by_role: bool, plain: Trial, gaps: list[str]) -> Facts:
@@ -128,6 +136,9 @@ def _facts(side: Side, slots: roles.Slots, by_role: bool, plain: Trial, gaps: li
         storing=conventions.storing(side),
         faults=[each.id for each in findings if each.severity == "fault"],
         rounding=side.rounding,
+        by_example=side.is_by_example,
+        switches=switches_of([side.borrowed.module]),
+        longest=side.analysis.hints.longest,
     )
 
 
@@ -141,7 +152,12 @@ def _gaps(side: Side, slots: roles.Slots, plain: Trial, results: calls.Results, 
         yield f"{some(spare, 3)}, which the output does not depend on."
     if plain.gradients and side.roles is None and (frozen := frozen_in(slots, side)):
         yield f"The values of {some(frozen, 3)}, which are frozen and are replaced like any weight."
-    if far := {f"{name} = {n:,}" for name, n in stated(side.borrowed.module) if STATES_REACH(name) and n >= longest}:
+    module = side.borrowed.module
+    blocking = {} if side.analysis.hints.longest else unreached(side, switches_of([module]), longest)  # said apart
+    far = {
+        f"{name} = {n:,}" for name, n in stated(module) if STATES_REACH(name) and n > longest and name not in blocking
+    }
+    if far and not (side.is_by_example or side.convention.shapes):
         yield f"{some(sorted(far), 3)}, since the longest call has {longest} positions."
     if difference(calls.run(side, plain, slots, seed=1)["output"], results["output"]) > EXACT:
         yield "Other random draws: the output is random in eval mode, so code that draws otherwise will differ."

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..core.case import Case
 from ..core.weights import Slot
+from .examples import decoded, encoded
 from .folder import MANIFEST, damaged, install, manifest_in, tensor_file
 from .snapshot import Facts, Snapshot
 from .trials import Trial
@@ -29,8 +30,10 @@ def save(snapshot: Snapshot, folder: Path, overwrite: bool) -> int:
         tensors |= {f"{number}/{key}": value for key, value in (given | results).items()}
         fields = {key: value for key, value in vars(trial).items() if key != "case"}
         trials.append(fields | {"tensors": [*given, *results]})
+    example: dict[str, Tensor] = {}
+    manifest = {**asdict(snapshot.facts), "trials": trials, "example": encoded(snapshot.example, example)}
+    tensors |= example
     data = safetensors.torch.save({key: value.contiguous().clone() for key, value in tensors.items()})
-    manifest = {**asdict(snapshot.facts), "trials": trials}
     manifest["sha256"] = _digest(manifest, data)
     text = json.dumps(manifest, indent=1).encode() + b"\n"
     install(folder, text, data, overwrite)
@@ -60,7 +63,8 @@ def _parsed(manifest: dict[str, Any], tensors: dict[str, Tensor]) -> Snapshot:
         trials.append((Trial(case=Case(inputs, padding, pairs), **fields), own))
     manifest["weights"] = {key: at and tuple(at) for key, at in manifest["weights"].items()}
     weights = {key: Slot((tensors[f"weight/{key}"],)) for key in manifest["weights"]}
-    return Snapshot(Facts(**manifest), weights, trials, _taken(tensors, "step/"), _taken(tensors, "usage/"))
+    example = decoded(manifest.pop("example", None), tensors)
+    return Snapshot(Facts(**manifest), weights, trials, _taken(tensors, "step/"), _taken(tensors, "usage/"), example)
 
 
 def _taken(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:

@@ -1,18 +1,15 @@
 """The calls on which two modules are compared, in the canonical convention: batch first, and True for blocked."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..calling.convention import Convention
-from ..calling.hints import stated, stated_pad_ids
+from ..calling.hints import stated_pad_ids
 from ..core.case import SIDES, Case, Sizes, blocked, draw_padding, draw_pairs, future
-from ..judging.description import STATES_REACH
 from ..reading.parts.attention.mask import is_causal
-from ..reading.sizes import lengths_to_try
 from .side import Side
 
 MASKS = {
@@ -25,9 +22,7 @@ MASKS = {
 INPUTS = {"x": "input", "memory": "memory input", "value": "value input"}
 WHERE = {"source": "encoder", "cross": "cross-attention"}
 LONG = 37, 41
-# Of the longest call: its positions, its scores in one attention, and its positions times the weights.
-FARTHEST, MOST_SCORES, MOST_WORK = 8200, 2**25, 10**10
-PLAIN, LONGEST = "no mask", "the longest row"
+PLAIN, LONGEST, EXAMPLE = "no mask", "the longest row", "the example"
 
 
 @dataclass(frozen=True)
@@ -42,6 +37,7 @@ class Trial:
     headless: bool = False  # up to the last layer's result
     training: bool = False  # in training mode, with dropout switched off
     sketched: bool = False  # whether only a sketch of the output is kept
+    given: bool = False  # whether it is the user's own call
     logits: int = 0  # how many of them are compared, if not all
 
     def copy(self) -> Case:
@@ -103,7 +99,7 @@ class Plan:
 
     def longest_rows(self, lengths: Sequence[int]) -> Iterator[Trial]:
         """Likewise. The rounding of a float32 frequency grows with the position."""
-        for length in lengths:
+        for length in () if "x" in self.convention.shapes else lengths:
             case = self.convention.case(4, Sizes(1, length, length))
             yield Trial(LONGEST, case, slack=100, gradients=False, sketched=True)
 
@@ -156,7 +152,13 @@ def plan_for(side: Side) -> Plan:
 
 def trials_of(side: Side, plan: Plan, lengths: Sequence[int]) -> Iterator[Trial]:
     widths = plan.convention.widths
+    if side.is_by_example:
+        yield Trial(EXAMPLE, side.convention.case(), given=True)
+        yield Trial(f"{EXAMPLE} in training mode", side.convention.case(), gradients=False, training=True, given=True)
+        return
     yield from plan.trials()
+    if side.given:
+        yield Trial(EXAMPLE, side.given.case(), slack=100, gradients=False, given=True)
     if side.reading.kind == "attention" and len(widths) > 1 == len({*widths.values()}):
         yield from (replace(each, name=f"self-attention with {each.name}") for each in plan.on_itself().trials())
     if side.has_ends:  # no float32 table stands before the layers here, so they are compared exactly
@@ -166,14 +168,3 @@ def trials_of(side: Side, plan: Plan, lengths: Sequence[int]) -> Iterator[Trial]
                 yield replace(trial, name=f"the layers alone with {trial.name}", layers=True)
     yield from plan.in_training()
     yield from plan.longest_rows(lengths)
-
-
-def lengths_of(side: Side, others: Sequence[nn.Module] = ()) -> list[int]:
-    """Those that a long call may have, longest first: also the context that it or the `others` state, if affordable."""
-    reaches = {value for each in (side.borrowed.module, *others) for name, value in stated(each) if STATES_REACH(name)}
-    heads = max((part.inside.features.heads for part in side.reading.attentions if part.inside), default=16)
-    weights = sum(each.numel() for each in side.borrowed.parameters)
-    most = min(FARTHEST, math.isqrt(MOST_SCORES // heads), MOST_WORK // max(weights, 1))
-    far = {min(reach + by, most) for reach in reaches for by in (0, 2)}
-    near = lengths_to_try(side.borrowed, side.convention.sizes.memory_length)
-    return sorted({*near, *(length for length in far if length > near[0])}, reverse=True)

@@ -26,6 +26,8 @@ WORDS = {
     "model.extra-padding-changes-nothing": "padding unseen",
     "declared.documents-stay-apart": "documents apart",
     "mask.given-padding-is-invisible": "padding unseen",
+    "mask.what-lies-past-a-length-is-invisible": "padding unseen",
+    "declared.packed-equals-alone": "documents apart",
     "condition.each-has-an-effect": "each condition counts",
     "patches.come-back-where-they-were-taken": "patches in place",
     "call.eval-is-deterministic": "repeats in eval mode",

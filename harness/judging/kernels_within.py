@@ -10,14 +10,13 @@ from typing import Any
 from unittest import mock
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..calling.calls import Uncallable, find_calls
 from ..calling.hints import Hints
-from ..calling.kernel import Kernel, Problem, canonical, laid_out, scale_of, visible
+from ..calling.kernel import Kernel, Problem, canonical, laid_out, qkv_in
 from ..calling.kernel_search import signature_of, takes_qkv
-from ..core.causes import one_per_cause
+from ..core.causes import Place, one_per_cause
 from ..reports.report import Aspect, Report
 from ..tracing.borrow import at_rest, borrow
 from ..tracing.depth import PLAIN, assigned
@@ -25,6 +24,9 @@ from ..tracing.ops import PLUMBING, REFUSALS, defined_at, leaves
 from .kernel import is_in_one_piece, judge_kernel, kernel_of
 
 LAYOUTS = {4: ("b h l d", "b l h d"), 3: ("bh l d",)}
+NO_WEIGHTS = "attention.other-shape"
+WHAT_READING_JUDGES = "kernel.scale", "kernel.mask"
+WRONG_ON_ANY_CALL = "rotary.", "layout.", "unexplained"  # so they are not true of what equals torch on one
 # The module decides these, and may never pass a view or another shape.
 LEFT_TO_THE_MODULE = (
     "scale",
@@ -55,8 +57,9 @@ class Site:
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Hashable, list[Tensor], dict[str, Any]] | None:
         """What tells one way of calling it from another, with its Q, K and V and its other arguments."""
-        given = signature_of(self.function).bind(*args, **kwargs).arguments
-        tensors, options = [*given.values()][:3], dict([*given.items()][3:])
+        signature = signature_of(self.function)
+        options = dict(signature.bind(*args, **kwargs).arguments)
+        tensors: list[Any] = [options.pop(name, None) for name in qkv_in(signature)]
         if [*leaves(options)] or not all(isinstance(each, Tensor) and each.ndim in LAYOUTS for each in tensors):
             return None
         own = vars(self.owner).items() if isinstance(self.owner, nn.Module) else ()
@@ -106,7 +109,7 @@ class Kernels:
 
 def _with_options(function: Callable[..., Any], options: dict[str, Any], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     signature = signature_of(function)
-    bound = inspect.BoundArguments(signature, dict(zip(signature.parameters, (q, k, v), strict=False)) | options)
+    bound = inspect.BoundArguments(signature, dict(zip(qkv_in(signature), (q, k, v), strict=True)) | options)
     result = function(*bound.args, **bound.kwargs)
     if not isinstance(result, Tensor):
         raise TypeError("torch could not stand in for its further results")
@@ -115,9 +118,7 @@ def _with_options(function: Callable[..., Any], options: dict[str, Any], q: Tens
 
 def _by_torch(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     q, k, v = (canonical(each, kernel.layout, 1, len(each)) for each in (q, k, v))
-    problem = Problem(q, k, v)
-    seen, scale = visible(problem, kernel.meaning), scale_of(problem, kernel.meaning)
-    return laid_out(F.scaled_dot_product_attention(q, k, v, seen, scale=scale), kernel.layout).contiguous()
+    return laid_out(kernel.expected(Problem(q, k, v), [q, k, v]), kernel.layout).contiguous()
 
 
 def kernels_in(module: nn.Module) -> Kernels:
@@ -147,6 +148,18 @@ def _names(code: CodeType) -> Iterator[str]:
     yield from code.co_names
     for inner in (each for each in code.co_consts if isinstance(each, CodeType)):
         yield from _names(inner)
+
+
+def judge_function(name: str, kernel: Kernel, place: Place, read: Callable[[], Report]) -> Report:
+    """Where its steps can be read, that names a cause more closely. Whether it equals torch is never left to them."""
+    if not is_in_one_piece(kernel):
+        return judge_kernel(name, kernel, place)
+    report = read()
+    if report:
+        is_plain = all(each.severity == "note" or each.id == NO_WEIGHTS for each in report.findings)
+        return joined(report, [judge_kernel(name, kernel, place, WHAT_READING_JUDGES)]) if is_plain else report
+    faults = [each.id for each in report.findings if each.severity == "fault"]
+    return judge_kernel(name, kernel, place) if all(id.startswith(WRONG_ON_ANY_CALL) for id in faults) else report
 
 
 def joined(report: Report, kernels: list[Report]) -> Report:

@@ -17,6 +17,8 @@ CAUSAL = re.compile(
 PATH = re.compile(
     r"(need|return|output|get)_(attn|attention|weights|scores|probs)\w*|(use|enable)_(flash|sdpa?|fused|fast)\w*"
 ).fullmatch
+CACHE = re.compile("use_cache").fullmatch
+POSITIONS = re.compile(r"position_ids|positions|pos_ids|input_pos").fullmatch
 LONGEST = re.compile(r"max_seq_?len(_[qk])?").fullmatch
 
 NOT_CAUSAL = Cause(
@@ -37,6 +39,13 @@ DOCUMENTS_MIX = Cause(
     "Packed documents see one another, though {an argument} tells them apart.",
     "A packed document should owe nothing to its neighbours.",
     "Let a query see only the keys of its own document.",
+)
+PACKS_ONLY_BARE = Cause(
+    "declared.packing-has-conditions",
+    "Positions that restart keep packed documents apart, but not {with a mask or a cache}.",
+    "That may be documented, as it is in transformers. Otherwise the documents see one another without a word.",
+    "With packed rows, pass neither.",
+    "note",
 )
 
 
@@ -70,3 +79,9 @@ def packings(subject: Subject, first: int, length: int) -> list[dict[str, Tensor
         way: dict[str, Tensor | int] = dict.fromkeys(bounds, torch.tensor([0, first, length], dtype=torch.int32))
         ways.append(way | dict.fromkeys(filter(LONGEST, subject.options), max(first, length - first)))
     return ways
+
+
+def restarting(subject: Subject, first: int, length: int) -> dict[str, Tensor]:
+    """Positions that begin again with the second document, if it takes any."""
+    positions = torch.cat([torch.arange(first), torch.arange(length - first)])[None]
+    return dict.fromkeys(filter(POSITIONS, subject.options), positions)

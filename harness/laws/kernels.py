@@ -35,6 +35,12 @@ BETWEEN_TILES = Cause(
     EQUAL,
     "Rescale both the running sum and the result when the maximum rises, and mask by positions in the whole input.",
 )
+ROUNDS = Cause(
+    "kernel.low-precision",
+    "Its result is {far less exact than its dtype allows}.",
+    EQUAL,
+    "Keep the scores and the weights in the dtype of the inputs, or a wider one.",
+)
 EXTREME = Cause(
     "kernel.extreme-scores",
     "Its softmax is wrong {on very large or very negative scores}.",
@@ -52,6 +58,25 @@ UNEQUAL = Cause(
     "It is wrong {with other numbers of queries and keys}.",
     "It should equal torch there too, or refuse. A causal mask may start at either end.",
     "Take the keys' length from K.",
+)
+SELF_ONLY = Cause(
+    "kernel.equal-lengths-only",
+    "It serves self-attention only: given more keys than queries, it reads the first ones and does not raise.",
+    "That is harmless until it is used with a cache, or for cross-attention.",
+    "Take the keys' length from K, or assert that the two are equal.",
+    "note",
+)
+BIAS_SCALED = Cause(
+    "kernel.bias-scaled",
+    "An additive mask is scaled along with the scores, which changes every finite bias.",
+    EQUAL,
+    "Add it after the scale.",
+)
+LOG_SUM = Cause(
+    "kernel.log-sum",
+    "Its output is right, and the log-sum-exp that it returns beside it is not.",
+    "It should be the log of the sum of each query's exponentials, in one base throughout.",
+    "Return `maximum + log(sum)`. Beside `exp2`, that is `log2`.",
 )
 SHAPES = Cause(
     "kernel.shapes",
@@ -137,5 +162,13 @@ def problems(kernel: Kernel, lengths: Iterable[int], keys: int = 0, **options: A
 def observed(problem: Problem, error: float) -> str:
     batch, heads, queries, width = problem.q.shape
     shape = f"{queries} queries and {problem.k.size(2)} keys, batch {batch}, heads {heads}, width {width}"
+    options = {
+        f"{problem.k.size(1)} key heads": problem.k.size(1) != heads,
+        f"scale {problem.scale}": problem.scale,
+        f"window {problem.window}": problem.window,
+        "a mask": problem.mask is not None,
+        "packed": problem.documents,
+        "causal": problem.causal,
+    }
     gap = "is not finite" if error == float("inf") else f"is off by {error:.2g} of its largest entry"
-    return f"Observed with {shape}{', causal' * problem.causal}: the result {gap}."
+    return f"Observed with {', '.join([shape, *filter(options.get, options)])}: the result {gap}."

@@ -23,10 +23,10 @@ def tiled_attention(
     key_padding_mask: Bool[Tensor, "batch key"] | None = None,
     cu_seqlens: Int[Tensor, " starts"] | None = None,
     tile: int = 32,
-) -> Float[Tensor, "batch heads query width"]:
+) -> tuple[Float[Tensor, "batch heads query width"], Float[Tensor, "batch heads query"]]:
     """The last query stands at the last key. The mask is True for padding, and `cu_seqlens` are where documents start.
 
-    Each query must see some key.
+    Each query must see some key. The second result is the log of its sum, by which results on other keys can be merged.
     """
     dtype, precise = q.dtype, torch.promote_types(q.dtype, torch.float32)
     k, v = (x.repeat_interleave(q.size(1) // x.size(1), dim=1).to(precise) for x in (k, v))
@@ -46,7 +46,7 @@ def tiled_attention(
         total = total * shrink + weights.sum(dim=-1, keepdim=True)
         mixed = mixed * shrink + weights @ v[:, :, here]
         top = new_top
-    return (mixed / total).to(dtype)
+    return (mixed / total).to(dtype), (top + total.log()).squeeze(-1)
 
 
 def blocked_pairs(queries: Tensor, keys: Tensor, causal: bool, window: int | None, starts: Tensor | None) -> Tensor:

@@ -19,6 +19,7 @@ from transformer_spec.tracing.ops import REFUSALS
 law = partial(clause, source="Dao et al., FlashAttention-2 §3.1", met_in="modern/tiled.py:tiled_attention")
 LENGTHS = 1, 2, 3, 4, 5, 8, 9, 16, 17, 31, 32, 33, 48, 64, 65, 100, 128, 129, 256, 257
 SOME = 7, 32, 67, 128
+ROUNDING = 1e-2  # a step in half precision does no more, and a lost key does
 
 
 def hold(kernel, cause, detail, tried):
@@ -55,6 +56,9 @@ def test_it_is_right_at_every_length(kernel):
     lengths = sorted({*LENGTHS, *(n * tile + 1 for tile in tiles for n in (1, 2) if 128 < tile <= 1024)})
     if not (wrong := first_wrong(kernel, problems(kernel, lengths, causal=False))):
         return
+    errors = [error_of(kernel, each) or 0 for each in problems(kernel, lengths, causal=False)]
+    if max(errors) < ROUNDING:
+        raise Broken(causes.ROUNDS.seen(f"off by up to {max(errors):.1g} at any length", observed(*wrong)))
     last = wrong[0].q.size(2)
     untried = range(max(each for each in (0, *lengths) if each < last) + 1, last + 1)
     problem, error = first_wrong(kernel, problems(kernel, untried[:64], causal=False)) or wrong
@@ -112,10 +116,13 @@ def test_it_is_right_wherever_the_scores_lie(kernel):
 @law("kernel.any-shape", why="One row, one head and a width of 64 hide a wrong stride.")
 def test_it_is_right_with_several_rows_heads_and_widths(kernel):
     """It equals torch with several rows and heads, and at other widths."""
-    batch = 1 if kernel.layout == "bl h d" and not kernel.takes("starts") else 3
+    batch = 1 if kernel.layout == "bl h d" else 3  # its rows are packed documents
     hold(kernel, causes.SHAPES, "with several rows and heads", problems(kernel, SOME[:3], batch=batch, heads=2))
     for width in (each for each in (8, 24, 128) if error_of(kernel, Problem.of(32, width=each)) is not None):
         hold(kernel, causes.SHAPES, f"at width {width}", problems(kernel, SOME[:2], width=width))
+    wider = [replace(each, v=each.v.repeat(1, 1, 1, 2)) for each in problems(kernel, SOME[:2])]
+    if error_of(kernel, wider[0]) not in (None, math.inf):
+        hold(kernel, causes.SHAPES, "with values that are wider than the keys", wider)
 
 
 @law("kernel.grouped-keys", source="torch's enable_gqa", why="With one key head, every order of the groups is right.")
@@ -136,8 +143,16 @@ def test_it_is_right_with_more_keys_than_queries(kernel):
         raise NotRun("its queries and keys are packed alike")
     tried = [each for pair in ((5, 9), (1, 40), (33, 70), (64, 128)) for each in problems(kernel, pair[:1], pair[1])]
     tried += [] if kernel.meaning.is_causal or kernel.meaning.own_window else problems(kernel, [40], 17, causal=False)
-    if first_wrong(kernel.meant(from_the_end=True), tried):
-        hold(kernel, causes.UNEQUAL, "", tried)
+    if not first_wrong(kernel.meant(from_the_end=True), tried):
+        return
+    if all(reads_only_the_first_keys(kernel, each) for each in tried if each.k.size(2) > each.q.size(2)):
+        raise Broken(causes.SELF_ONLY.seen())
+    hold(kernel, causes.UNEQUAL, "", tried)
+
+
+def reads_only_the_first_keys(kernel, problem):
+    cut = replace(problem, k=problem.k[:, :, : problem.q.size(2)], v=problem.v[:, :, : problem.q.size(2)])
+    return error_of(kernel, problem) is None or difference(kernel(problem).cpu(), kernel.expected(cut)) < ROUNDING
 
 
 @law("kernel.window", why="A tile that is skipped by its first row hides keys from its last.")
@@ -168,6 +183,12 @@ def test_a_mask_hides_its_keys_in_every_tile(kernel):
     reading = understood(readings, [*masked(TELLING[:3], lambda at: (at * 8).long() % 3 != 1)], "Its mask")
     for seen in (lambda at: at < 0.4), (lambda at: at > 0.6), (lambda at: (at < 0.1) | (at > 0.8)):
         hold(reading, causes.ARGUMENT, "under a mask", masked(SOME, seen))
+    for problem in masked(SOME[:2], lambda at: at < 0.9) if reading.meaning.mask[1] == "added" else ():
+        bias, scale = problem.k[:1, 0, :, 0].abs(), scale_of(problem, kernel.meaning)
+        if error := error_of(reading, biased := replace(problem, bias=bias)):
+            slipped = reading.expected(replace(problem, bias=bias * scale))
+            if difference(reading(biased).cpu(), slipped) < ROUNDING:
+                raise Broken(causes.BIAS_SCALED.seen("", observed(problem, error)))
 
 
 @law("kernel.documents", source="cu_seqlens in FlashAttention", why="Documents of whole tiles hide a leak.")
@@ -184,6 +205,45 @@ def test_a_view_gives_what_its_copy_gives(kernel):
     hold(kernel, causes.STRIDES, "its inputs", problems(kernel, SOME[:2], heads=3, is_view=True))
 
 
+@law("kernel.log-sum", why="Split keys are merged by it, and the backward pass recomputes its weights from it.")
+def test_a_number_for_each_query_is_the_log_of_its_sum(kernel):
+    """A further result that equals the score of a single key is each query's log-sum-exp, or else its maximum."""
+    single, *others = (Problem.of(length, width=kernel.width) for length in (1, *SOME))
+
+    def is_given(problem, statistic, base):
+        inputs = [each[0] if kernel.layout == "l d" else each for each in kernel.inputs(problem)]
+        _, *more = kernel.results(problem, inputs)
+        due = statistic(kernel.scores(problem), -1).flatten() / math.log(base)
+        return any(each.numel() == len(due) and difference(each.cpu().flatten(), due) < ROUNDING for each in more)
+
+    bases = [base for base in (math.e, 2) if error_of(kernel, single) == 0 and is_given(single, torch.logsumexp, base)]
+    if not bases:
+        raise NotRun("it returns no such number")
+    for problem in (each for each in others if error_of(kernel, each) == 0):
+        if not any(is_given(problem, statistic, bases[0]) for statistic in (torch.logsumexp, torch.amax)):
+            raise Broken(causes.LOG_SUM.seen("", f"Observed with {problem.k.size(2)} keys. With one it is right."))
+
+
+def with_each_option(kernel):
+    """Problems, each with a reading under which the forward pass is right. A backward pass repeats every mask."""
+    window = {"window": 16} if kernel.takes("window") else {}
+    tried = [
+        *problems(kernel, [*SOME, LENGTHS[-1]], heads=2),
+        *problems(kernel, [33], 70),
+        *problems(kernel, [67], **window),
+    ]
+    tried += problems(kernel, [32], heads=6, key_heads=2) if kernel.layout not in ("bh l d", "l d") else ()
+    tried += problems(kernel, [32], scale=0.4) if kernel.takes("scale") else ()
+    tried += problems(kernel, [64], documents=(1, 40, 16, 7)) if kernel.takes("starts") else ()
+    tried += problems(kernel, [67], mask=(torch.arange(67) % 3 != 1)[None]) if kernel.takes("mask") else ()
+    readings = [kernel.meant(from_the_end=True), *(kernel.meant(mask=each) for each in MASKS)]
+    readings += [kernel.meant(reach=reach, is_one_sided=side) for reach in (-1, 0) for side in (False, True)]
+    for problem in tried:
+        is_open = problem.window or problem.mask is not None or problem.q.size(2) != problem.k.size(2)
+        right = (each for each in [kernel, *(readings if is_open else ())] if error_of(each, problem) == 0)
+        yield from ((each, problem) for each in itertools.islice(right, 1))
+
+
 def gradients(kernel, problem, is_view):
     """Its own and torch's, by input."""
     upstream = Problem.of(problem.q.size(2) + 1, 0, problem.q.size(3), *problem.q.shape[:2]).v[:, :, 1:]
@@ -197,21 +257,22 @@ def gradients(kernel, problem, is_view):
         output, inputs, canonical(laid, kernel.layout, *upstream.shape[:2]), materialize_grads=True
     )
     due = torch.autograd.grad(kernel.expected(problem, exact), exact, upstream)
-    return zip("qkv", (canonical(each.cpu(), kernel.layout, *upstream.shape[:2]) for each in own), due, strict=True)
+    own = (canonical(each.cpu(), kernel.layout, *like.shape[:2]) for each, like in zip(own, due, strict=True))
+    return zip("qkv", own, due, strict=True)
 
 
 @law("kernel.gradients", why="A wrong backward pass still lowers the loss.", formula="dS = P (dP - rowsum(dO O))")
 def test_its_gradients_are_torchs(kernel):
-    """The gradients of Q, K and V equal torch's, also when that of the output is not contiguous."""
+    """The gradients of Q, K and V equal torch's under each option, also when that of the output is a view."""
     tried = False
-    for is_view, problem in itertools.product((False, True), problems(kernel, SOME, heads=2)):
+    for is_view, (reading, problem) in itertools.product((False, True), with_each_option(kernel)):
         try:
-            found = [*gradients(kernel, problem, is_view)] if not kernel.is_numpy else []
+            found = [*gradients(reading, problem, is_view)] if not kernel.is_numpy else []
         except REFUSALS:
             continue
         for name, own, due in found:
             tried = True
-            if (error := difference(own, due)) <= 10 * kernel.tolerance(problem):
+            if (error := difference(own, due)) <= 10 * reading.tolerance(problem):
                 continue
             evidence = observed(problem, error).replace("the result", f"d{name}")
             if is_view:

@@ -16,6 +16,7 @@ from transformer_spec.comparing import store
 
 DATA = Path(__file__).parents[1] / "data"
 FORMAT_1 = DATA / "format-1"  # of examples/refactor/before.py:Model(depth=1). Never record it again
+FORMAT_2 = DATA / "format-2"  # likewise
 FUSED, AFTER = f"{DATA / 'modules.py'}:Fused", f"{EXAMPLES / 'after.py'}:Model"
 
 
@@ -41,6 +42,12 @@ def test_a_baseline_of_format_1_still_shows_a_change(invoke):
     assert code == 1
     assert "First in: encoder.0.self, at `blocks.0`" in output
     assert "Options: was 2 heads; is 4 heads" in output
+
+
+def test_a_baseline_of_format_2_verifies_a_refactor_and_shows_a_change(invoke):
+    assert invoke("verify", f"{AFTER}(depth=1)", FORMAT_2)[0] == 0
+    code, output = invoke("verify", f"{AFTER}(depth=1, eps=1e-6)", FORMAT_2)
+    assert code == 1 and "It has eps 1e-06; the baseline has eps 1e-05" in output
 
 
 def test_the_commands_record_verify_and_refuse_to_overwrite(invoke):
@@ -79,7 +86,7 @@ def edit(**changes):
 @pytest.mark.parametrize(
     ("damage", "reason"),
     [
-        (edit(format=3), "has format 3, and this release reads up to 2"),
+        (edit(format=4), "has format 4, and this release reads up to 3"),
         (edit(format="1"), "damaged: .* states no format"),
         (edit(sha256="../../other"), "damaged: .* holds no digest"),
         (edit(trials=[]), "damaged: .* not as it was written"),

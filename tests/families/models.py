@@ -194,3 +194,24 @@ class Detector(nn.Module):
         return self.head(x)
 
     example = staticmethod(Classifier.example)
+
+
+class Conformer(nn.Module):
+    """One block: attention, a convolution over the positions, and a feed-forward."""
+
+    def __init__(self, slip=None):
+        super().__init__()
+        self.slip, self.norms = slip, nn.ModuleList(nn.LayerNorm(WIDTH) for _ in range(3))
+        self.attention, self.feed = Attention(), feed_forward(WIDTH)
+        self.convolution = nn.Conv1d(WIDTH, WIDTH, 3, padding=1, groups=WIDTH)
+
+    def forward(self, x, lengths):
+        is_real = torch.arange(x.size(1)) < lengths[:, None]
+        x = x + self.attention(self.norms[0](x), bias=is_real[:, None, None])
+        normed = self.norms[1](x) if self.slip == "padding convolved" else self.norms[1](x) * is_real[..., None]
+        x = x + self.convolution(normed.mT).mT
+        return x + self.feed(self.norms[2](x))
+
+    @staticmethod
+    def example():
+        return (torch.randn(2, 9, WIDTH), torch.tensor([9, 6])), {}

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from families.models import WIDTH, Attention, Classifier, Denoiser, Detector, Stages, feed_forward
+from families.models import WIDTH, Attention, Classifier, Conformer, Denoiser, Detector, Stages, feed_forward
 from transformer_spec import check
 
 
@@ -76,3 +76,31 @@ class Block(nn.Module):
 
 def test_a_condition_is_guessed_under_any_name():
     assert check(Block()).verdict == "variant"
+
+
+def test_padding_must_not_leak_through_a_convolution():
+    assert checked(Conformer, None).verdict != "deviates"
+    assert checked(Conformer, "padding convolved").verdict == "deviates"
+
+
+class Recurrent(nn.Module):
+    """A decaying sum, which is its cache too. A long input gets it chunk by chunk."""
+
+    def __init__(self, forgets):
+        super().__init__()
+        self.forgets, self.words, self.head = forgets, nn.Embedding(11, WIDTH), nn.Linear(WIDTH, 11)
+
+    def forward(self, ids, cache=None):
+        x, sums = self.words(ids), []
+        total = torch.zeros_like(x[:, :1]) if cache is None else cache
+        for number, chunk in enumerate(x.split(64, 1)):
+            decay = 0.9 ** torch.arange(1.0, chunk.size(1) + 1)[:, None]
+            sums.append(decay * ((chunk / decay).cumsum(1) + (0 if self.forgets and number else total)))
+            total = sums[-1][:, -1:]
+        return self.head(x + torch.cat(sums, 1).tanh()), total
+
+
+@pytest.mark.parametrize("forgets", [False, True])
+def test_a_recurrent_layer_in_chunks_equals_its_own_steps(forgets):
+    report = check(Recurrent(forgets))
+    assert [each.id for each in report.findings if each.severity == "fault"] == ["cache.differs"] * forgets, report

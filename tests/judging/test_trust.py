@@ -1,5 +1,8 @@
 """The rules for verdicts: a fault has a failing clause, a guess carries no blame, and a pass accounts for all."""
 
+import inspect
+import sys
+
 import plain
 import pytest
 import torch
@@ -91,6 +94,23 @@ class Packed(Attention):
         q, k, v = (self.heads(each(x)) for each in (self.q, self.k, self.v))
         seen = None if doc_ids is None else self.together(doc_ids[:, None, :, None], doc_ids[:, None, None])
         return self.o(F.scaled_dot_product_attention(q, k, v, seen).transpose(1, 2).flatten(2))
+
+
+class PackedUnlessMasked(Attention):
+    """A padding mask takes the place of the one that keeps its documents apart."""
+
+    def forward(self, x, key_padding_mask=None, positions=None):
+        q, k, v = (self.heads(each(x)) for each in (self.q, self.k, self.v))
+        ids = None if positions is None else (positions == 0).cumsum(1)
+        seen = None if ids is None else ids[:, None, :, None] == ids[:, None, None]
+        seen = seen if key_padding_mask is None else ~key_padding_mask[:, None, None]
+        return self.o(F.scaled_dot_product_attention(q, k, v, seen).transpose(1, 2).flatten(2))
+
+
+class IdsUnlessMasked(PackedUnlessMasked):
+    def forward(self, x, key_padding_mask=None, doc_ids=None):
+        starts = None if doc_ids is None else 1 - doc_ids.diff(prepend=doc_ids[:, :1] - 1)
+        return super().forward(x, key_padding_mask, starts)
 
 
 class Flex(Attention):
@@ -195,6 +215,7 @@ def test_sound_code_conforms(build):
         (lambda: Flagged(forgets=True), "declared.causal-ignored", "declared.causal-hides-the-future"),
         (lambda: Flagged(unscaled=True), "declared.path-differs", "declared.paths-agree"),
         (lambda: Packed(torch.ge), "declared.documents-mix", "declared.documents-stay-apart"),
+        (IdsUnlessMasked, "declared.documents-mix", "declared.documents-stay-apart"),
         (Flex, "precision.flex-refused", "precision.holds-in-its-own-dtype"),
         (lambda: Model(lambda: causal_layer(Linear)), "declared.causal-ignored", "declared.causal-hides-the-future"),
     ],
@@ -223,6 +244,33 @@ def test_a_guessed_call_carries_no_blame_and_a_given_one_is_held_to_the_laws():
     assert sound.verdict == "unchecked" and "rows apart" in sound.aspects[0].details
     example = (torch.randn(3, 6, D), torch.randn(3, D)), {}
     assert [each.id for each in check(Conditioned(True), example=example).findings][0] == "call.rows-mix"
+
+
+def test_positions_that_pack_only_without_a_mask_are_a_condition_to_state():
+    report = check(PackedUnlessMasked())
+    assert report and [each.id for each in report.findings] == ["declared.packing-has-conditions"]
+
+
+class TwoPaths(Attention):
+    has_kernel = False
+
+    def scores(self, q, k):
+        if q.ndim != 4:
+            raise ValueError("it takes heads")
+        if self.has_kernel:
+            return q @ k.mT
+        return super().scores(q, k)
+
+
+def test_a_branch_that_never_ran_is_listed():
+    tracing = sys.gettrace()  # coverage's, which would keep ours out
+    sys.settrace(None)
+    try:
+        (never,) = [each.details for each in check(TwoPaths()).aspects if each.name == "Never ran"]
+    finally:
+        sys.settrace(tracing)
+    line = inspect.getsourcelines(TwoPaths.scores)[1] + 4
+    assert [each.rpartition("/")[2] for each in never] == [f"test_trust.py:{line}, under `if self.has_kernel`"]
 
 
 def test_a_class_and_a_path_are_checked_as_by_the_command():

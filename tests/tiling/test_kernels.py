@@ -3,7 +3,7 @@
 import plain
 import pytest
 import torch
-from tiling.tiles import in_numpy, online, packed, positions_first, with_backward
+from tiling.tiles import biased, centred, in_numpy, online, packed, positions_first, with_backward
 
 from transformer_spec import check
 from transformer_spec.impl.modern.tiled import tiled_attention
@@ -13,7 +13,20 @@ def faults(report):
     return [(each.id, each.summary) for each in report.findings if each.severity == "fault"]
 
 
-@pytest.mark.parametrize("kernel", [tiled_attention, online(), with_backward(), in_numpy, positions_first, packed])
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        tiled_attention,
+        online(),
+        online("log-sum"),
+        with_backward(),
+        in_numpy,
+        positions_first,
+        packed,
+        biased(False),
+        centred,
+    ],
+)
 def test_a_sound_kernel_conforms(kernel):
     report = check(kernel)
     assert (report.verdict, report.kind) == ("conforms", "kernel"), report
@@ -34,13 +47,17 @@ def test_a_sound_kernel_conforms(kernel):
         (online("starts at zero"), "extreme-scores", "very negative"),
         (online("first row's keys"), "shapes", "several rows"),
         (online("groups tiled"), "shapes", "key heads"),
-        (online("length of q"), "unequal-lengths", ""),
+        (online("loop bound by q"), "unequal-lengths", ""),
         (online("window ignored"), "mask", "no effect"),
         (online("window grows"), "mask", "window of 3"),
         (online("documents leak"), "documents-mix", ""),
         (online("strides"), "strides", "its inputs"),
         (online("overwrites"), "leaves-a-trace", "overwrites Q"),
         (with_backward("dq unscaled"), "backward", "dq lacks the scale"),
+        (online("rounds"), "low-precision", "at any length"),
+        (online("log-sum in two bases"), "log-sum", ""),
+        (biased(True), "bias-scaled", ""),
+        (with_backward("usual scale"), "backward", "dq is wrong"),
         (with_backward("mask lost"), "backward", "dq is wrong"),
         (with_backward("upstream strides"), "strides", "gradients"),
     ],
@@ -49,6 +66,12 @@ def test_a_fault_is_named(kernel, cause, said):
     report = check(kernel)
     assert [id for id, _ in faults(report)] == [f"kernel.{cause}"] and said in faults(report)[0][1], report
     assert report.findings[0].clause and report.findings[0].places[0].line
+
+
+def test_a_kernel_for_self_attention_alone_gets_a_note_and_no_pass_for_other_lengths():
+    report = check(online("length of q"))
+    assert [(each.id, each.severity) for each in report.findings] == [("kernel.equal-lengths-only", "note")]
+    assert {each.id: each.status for each in report.clauses}["kernel.unequal-lengths"] == "not run"
 
 
 def test_a_tile_that_is_all_hidden_must_give_no_nan():

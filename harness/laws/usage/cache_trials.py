@@ -26,6 +26,7 @@ from .passes import NotOffered, Passes, prefix, same
 SINGLY = (1, 1, 1)
 UNEVEN = (3, 2, 3)
 LONG = 40
+ACROSS_CHUNKS = (126, 1, 1, 1, 1)  # a recurrent layer's chunks of 2 to 128 all end at 128
 WIDEST_WINDOW = 512
 WINDOW = names.pattern(r"window|chunk_size$|^local")
 
@@ -101,6 +102,8 @@ def _long(passes: Passes, found: Found) -> Trial:
     if 0 < window <= length - 4 and not trial.fault:
         trial = _trial(passes, found, prefix(case, window + 4), (window - 1, 1, 1, 1, 1, 1))
         trial = _and_if_it_runs(trial, passes, found, prefix(case, window + 4), (window - 1, 3, 2))
+    if passes.may_recur and not trial.fault and passes.runs(case := passes.case(sum(ACROSS_CHUNKS), batch=1)):
+        trial, length = _and_if_it_runs(trial, passes, found, case, ACROSS_CHUNKS), max(length, sum(ACROSS_CHUNKS))
     return replace(trial, phrase=f"cache tried up to {length} positions")
 
 

@@ -80,10 +80,12 @@ class Log:
         return bool(result and not result.fault)
 
 
-def examine_usage(borrowed: Borrowed, convention: Convention, hints: Hints) -> tuple[Usage, Evidence]:
+def examine_usage(
+    borrowed: Borrowed, convention: Convention, hints: Hints, may_recur: bool = False
+) -> tuple[Usage, Evidence]:
     if convention.is_recorded:  # its cache is its model's matter
         return Usage(), Evidence()
-    passes, log = passes_of(borrowed, convention, hints), Log()
+    passes, log = replace(passes_of(borrowed, convention, hints), may_recur=may_recur), Log()
     if has_cache(passes):
         _examine_cache(passes, log)
     for name, function in loops_of(passes, hints).items():

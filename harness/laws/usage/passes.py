@@ -32,6 +32,7 @@ class Passes:
     wrapper: Convention | None = None  # calls the module, where that gives only the loss of a part's full pass
     singly: bool = False  # it takes one token at a time, so its full pass is made of such calls
     left_source: bool = False  # it also takes a source, which is left out
+    may_recur: bool = False  # it has layers that may compute a long input chunk by chunk
 
     @property
     def batch(self) -> int:
