@@ -145,8 +145,9 @@ def bench(session):
 
 @nox.session
 def ecosystem(session):
-    """Check the modules of Hugging Face transformers, and watch its Trainer, Accelerate and Lightning."""
-    install(session, "trainers", "accelerate", "lightning")
+    """Check the models of transformers, timm and diffusers, and watch the Trainer, Accelerate and Lightning."""
+    install(session, "trainers", "accelerate", "lightning", "datasets", "diffusers")
+    install(session, "timm", "--no-deps", "timm")  # its torchvision would replace torch
     python(session, "-m", "pytest", "tests/ecosystem", *session.posargs, needs="transformers")
 
 

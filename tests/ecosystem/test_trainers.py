@@ -1,5 +1,9 @@
 """`watch` around the real trainers of transformers, Accelerate and Lightning."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -86,3 +90,14 @@ def test_lightning(switch, found):
     with watch(6) as run:
         trainer.fit(Wrapped(), full_batches(), full_batches())
     assert faults(run) == found
+
+
+def test_the_command_lets_datasets_keep_its_cache_in_the_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "cache"))
+    (tmp_path / "rows.jsonl").write_text('{"x": 1.0}\n{"x": 2.0}\n')
+    loading = "import datasets\ndatasets.load_dataset('json', data_files='rows.jsonl').map(dict)\n"
+    (tmp_path / "train.py").write_text(loading + (Path(__file__).parents[2] / "examples" / "train.py").read_text())
+    command = [sys.executable, "-c", "from transformer_spec.cli import app; app()", "watch", "train.py"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert "12 steps" in done.stdout, done.stdout + done.stderr
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["rows.jsonl", "train.py"]

@@ -16,7 +16,7 @@ READ, WRITE, MAKE = Overlay.to_read, Overlay.to_write, Overlay.to_make
 CHANGE = functools.partial(Overlay.to_write, keep=True)
 # For each function, its arguments that are paths, by position and name, and what it does to each.
 PATHS: dict[str, dict[tuple[int, str], Divert]] = {
-    **{f"os:{name}": {(0, "path"): READ} for name in ("stat", "lstat", "access", "readlink", "chdir")},
+    **{f"os:{name}": {(0, "path"): READ} for name in ("stat", "lstat", "statvfs", "access", "readlink", "chdir")},
     **{f"os:{name}": {(0, "path"): CHANGE} for name in ("chmod", "utime", "truncate")},
     **{name: {(0, "path"): Overlay.to_remove} for name in ("os:remove", "os:unlink", "os:rmdir", "shutil:rmtree")},
     **{f"os:{name}": {(0, "src"): Overlay.to_move, (1, "dst"): WRITE} for name in ("rename", "replace")},
@@ -35,6 +35,8 @@ PATHS: dict[str, dict[tuple[int, str], Divert]] = {
     "safetensors:safe_open": {(0, "filename"): READ},
     **{f"safetensors.{name}:safe_open": {(0, "filename"): READ} for name in ("torch", "numpy")},
     **{f"safetensors.{name}:serialize_file": {(1, "filename"): WRITE} for name in ("torch", "numpy")},
+    "pyarrow:memory_map": {(0, "path"): READ},
+    "pyarrow:input_stream": {(0, "source"): READ},
     "tokenizers:Tokenizer.save": {(1, "path"): WRITE},
     "tokenizers:Tokenizer.from_file": {(0, "path"): READ},
     "tokenizers.models:Model.save": {(1, "folder"): WRITE},
