@@ -13,6 +13,7 @@ from .search import Progress, distinct_sizes, signature_of
 from .shapes import likely_shapes
 
 ROWS = 2
+MAP = 4, 5  # the sides of a backbone's result
 FIRSTS = 2  # of the first inputs, those that get furthest are tried with all others
 RUNS = 10**9  # how far a call gets that runs
 
@@ -25,6 +26,7 @@ def guessed_example(
     further, widths = max(len(required) - 1, 0), likely_widths(borrowed.module)[:4]
     length = distinct_sizes(widths[0]).length
     shapes = [*likely_shapes(borrowed.module), *((length, width) for width in widths if further)]
+    shapes += [(widths[0], *MAP)] if further else []
     options = _further_inputs(borrowed, widths)
 
     def progress(args: list[Tensor]) -> int:
@@ -41,7 +43,9 @@ def guessed_example(
     reached = [(progress(args), args) for args in calls]
     for furthest, args in sorted(reached, key=lambda each: -each[0])[:FIRSTS]:
         for place in [*range(1, further + 1)] * 2:
-            for trial in ([*args[:place], each, *args[place + 1 :]] for each in options if furthest < RUNS):
+            for trial in (
+                [*args[:place], each, *args[place + 1 :]] for each in [*options, *_beside(args[0])] if furthest < RUNS
+            ):
                 if (got := progress(trial)) > furthest:
                     furthest, args = got, trial
         if furthest == RUNS:
@@ -53,6 +57,13 @@ def _further_inputs(borrowed: Borrowed, widths: list[int]) -> list[Tensor]:
     lengths = likely_lengths(borrowed.module, widths[0])
     words = [1 + torch.arange(ROWS * length).view(ROWS, length) % 3 for length in lengths]
     return [torch.arange(ROWS), *(_noise(width) for width in widths), *(_noise(13, width) for width in widths), *words]
+
+
+def _beside(x: Tensor) -> list[Tensor]:
+    """For a map of features: its positions, its padding, and a table of queries that has no rows."""
+    if x.shape[2:] != MAP:
+        return []
+    return [x.flip(-1), torch.zeros(ROWS, *MAP, dtype=torch.bool), _noise(7, x.size(1))[0]]
 
 
 def _noise(*shape: int) -> Tensor:

@@ -42,7 +42,9 @@ def _for_flattened_patches(module: nn.Module) -> Iterator[tuple[int, ...]]:
 
 
 def _stated_sides(module: nn.Module) -> list[int]:
-    return [value for name, value in stated(module) if STATES_SIZE(name) and 3 < value <= 4096]
+    pairs = (item for each in submodules(module) for item in vars(each).items() if isinstance(item[1], tuple | list))
+    sizes = [*stated(module), *((name, pair[0]) for name, pair in pairs if pair and type(pair[0]) is int)]
+    return [value for name, value in sizes if STATES_SIZE(name) and 3 < value <= 4096]
 
 
 def _table_lengths(module: nn.Module) -> list[int]:

@@ -75,11 +75,11 @@ def _is_users(file: str) -> bool:
 
 
 def files_of(module: torch.nn.Module) -> list[str]:
-    """Those that hold the user's own classes, or the function that stands for a module."""
+    """Those that hold the user's own classes, or the function that stands for a module. A library's are left out."""
     classes = {kind for each in module.modules() for kind in type(each).__mro__}
     methods = [method for kind in classes for method in vars(kind).values() if inspect.isfunction(method)]
     files = sorted({defined_at(module).file or "", *(defined_at(each).file or "" for each in methods)})
-    return [file for file in files if file and _is_users(file)]
+    return [file for file in files if file and _is_users(file) and "site-packages" not in Path(file).parts]
 
 
 def here(paths: Mapping[int, str]) -> Place:

@@ -38,6 +38,13 @@ CLIP_SCALED = Cause(
     "The limit is meant for the true gradients.",
     "Call `scaler.unscale_(optimizer)` first.",
 )
+CLIP_OFTEN = Cause(
+    "clipping.each-micro-batch",
+    "Gradients are clipped after each micro-batch, so earlier ones are shrunk several times.",
+    "Accumulation should equal one large batch.",
+    "Clip once, just before `optimizer.step()`.",
+    "note",
+)
 UNSHIFTED = Cause(
     "labels.unshifted",
     "The labels are not shifted: the target at each position is its own input, so the model learns to copy.",
@@ -111,6 +118,12 @@ DECAY = Cause(
     "Parameters of one role should decay alike.",
     "Choose by `parameter.ndim < 2`, and not by name.",
     "note",
+)
+DECAY_SWAPPED = Cause(
+    "optimizer.decay-swapped",
+    "The norms' gains decay, and no matrix does.",
+    "Weight decay is meant for the matrices.",
+    "Exchange the two groups' `weight_decay`.",
 )
 NEVER_STEPPED = Cause(
     "schedule.never-stepped",

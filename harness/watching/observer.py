@@ -44,7 +44,7 @@ class Observer:
         self._size = 0.0  # of their gradients after the last backward pass
         self._stepping: list[tuple[Step, list[Tensor], list[Tensor]] | None] = []  # an optimizer may wrap another
         self._is_paused = self._is_in_backward = False
-        self._scalers: list[torch.GradScaler] | None = None
+        self._scaler: torch.GradScaler | None = None  # that has scaled the latest loss
         self._schedulers: list[LRScheduler] | None = None
 
     @property
@@ -66,6 +66,7 @@ class Observer:
                 clip = self._clipping(getattr(nn.utils, name))
                 for owner in nn.utils, nn.utils.clip_grad:
                     stack.enter_context(mock.patch.object(owner, name, clip))
+            stack.enter_context(mock.patch.object(torch.GradScaler, "scale", self._scaling(torch.GradScaler.scale)))
             stack.enter_context(mock.patch("torch.autograd.backward", self._differentiating(torch.autograd.backward)))
             yield
 
@@ -143,9 +144,15 @@ class Observer:
             loss.weight, loss.share = loss.weight and loss.weight / scale, loss.share / scale
 
     def _scale(self) -> float:
-        if self._scalers is None:
-            self._scalers = [each for each in alive(torch.GradScaler) if each.is_enabled()]
-        return self._scalers[0].get_scale() if len(self._scalers) == 1 else 1.0
+        return self._scaler.get_scale() if self._scaler else 1.0
+
+    def _scaling(self, scale: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(scale)
+        def watched(scaler: torch.GradScaler, *args: Any, **kwargs: Any) -> Any:
+            self._scaler = scaler
+            return scale(scaler, *args, **kwargs)
+
+        return watched
 
     def _clipping(self, clip: Callable[..., Any]) -> Callable[..., Any]:
         def note(parameters: list[Tensor], limit: float) -> None:

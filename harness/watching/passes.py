@@ -70,8 +70,9 @@ class Passes:
         bound.apply_defaults()
         scores, targets, reduction = map(bound.arguments.get, ("input", "target", "reduction"))
         assert isinstance(scores, Tensor) and isinstance(targets, Tensor)
-        if not result.requires_grad and reduction != "none" and len(self.validations) < MOST_VALIDATIONS:
-            self.validations += [] if torch.is_grad_enabled() else [Validation(users_line(), self.drops)]
+        if not torch.is_grad_enabled() and reduction != "none" and len(self.validations) < MOST_VALIDATIONS:
+            given = self._given(name, scores) if scores.ndim == 2 and is_plain(scores) else ""
+            self.validations.append(Validation(users_line(), self.drops, given))
         if not result.requires_grad or targets.is_floating_point() or scores.ndim < 2 or not is_plain(scores):
             return
         targets, given = targets.to("cpu", copy=True), self._given(name, scores.detach())

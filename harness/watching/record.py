@@ -98,6 +98,7 @@ class Validation:
 
     place: Place
     drops: bool
+    given: str  # as for a `Loss`
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import sys
 import traceback
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -58,19 +59,28 @@ def _length(loader: DataLoader[object]) -> int:
 
 def _aliases(live: set[int]) -> Iterator[tuple[str, Place]]:
     """A best state that is only saved at once may share the weights' memory. One that is loaded later may not."""
+    for name, value, file, may_be_best in _variables():
+        lines, word = linecache.getlines(file), re.escape(name)
+        is_loaded = may_be_best and any(re.search(rf"load_state_dict\(\s*{word}\b", each) for each in lines)
+        if not (is_loaded or AVERAGE(name.removeprefix("self."))):
+            continue
+        held = [*(value.parameters() if isinstance(value, nn.Module) else value.values())]
+        addresses = {each.data_ptr() for each in held if isinstance(each, Tensor) and is_plain(each)}
+        if live and live <= addresses and len(addresses) < 2 * len(live):
+            assigned = (n for n, line in enumerate(lines, 1) if re.match(rf"\s*{word} = (?!None)", line))
+            yield name, Place("", file, next(assigned, None))
+
+
+def _variables() -> Iterator[tuple[str, Any, str, bool]]:
+    """The user's modules and mappings, as their code names them, with its file and whether it speaks of a best one."""
     for frame in users_frames():
-        lines = linecache.getlines(frame.f_code.co_filename)
         for name, value in list(frame.f_locals.items()):
-            is_loaded = BEST(name) and any(
-                re.search(rf"load_state_dict\(\s*{re.escape(name)}\b", each) for each in lines
-            )
-            if not (is_loaded or AVERAGE(name)) or not isinstance(value, Mapping | nn.Module):
-                continue
-            held = [*(value.parameters() if isinstance(value, nn.Module) else value.values())]
-            tensors = [each for each in held if isinstance(each, Tensor) and is_plain(each)]
-            if live and live <= (addresses := {each.data_ptr() for each in tensors}) and len(addresses) < 2 * len(live):
-                assigned = (n for n, line in enumerate(lines, 1) if re.match(rf"\s*{re.escape(name)} = (?!None)", line))
-                yield name, Place("", frame.f_code.co_filename, next(assigned, frame.f_lineno))
+            if isinstance(value, Mapping | nn.Module):
+                yield name, value, frame.f_code.co_filename, bool(BEST(name))
+            elif (code := getattr(vars(type(value)).get("__init__"), "__code__", None)) and is_users(code.co_filename):
+                own = getattr(value, "__dict__", {})
+                states = (item for item in own.items() if isinstance(item[1], Mapping))
+                yield from ((f"self.{key}", state, code.co_filename, any(map(BEST, own))) for key, state in states)
 
 
 def _a_library_trains() -> bool:

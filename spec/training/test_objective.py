@@ -72,10 +72,10 @@ def test_padding_is_ignored_and_the_end_token_is_not(run):
 @law("run.loss-is-of-logits", why="After two softmaxes the loss still falls, slowly, and never below a floor.")
 def test_the_loss_gets_logits_with_their_classes_on_axis_1(run):
     """`cross_entropy` is given logits and `nll_loss` log-probabilities, each with its classes where torch expects."""
-    losses = first_losses(run)
-    if losses[0].given and all(loss.given == losses[0].given for loss in losses):
-        detail = "probabilities, after a softmax" if losses[0].given == "probabilities" else losses[0].given
-        raise Broken(causes.NOT_LOGITS.seen(detail, f"Observed in {len(losses)} micro-batches.", [losses[0].place]))
+    for where, losses in ("micro-batches", first_losses(run)), ("batches of its validation", run.validations):
+        if losses and losses[0].given and all(loss.given == losses[0].given for loss in losses):
+            detail = "probabilities, after a softmax" if losses[0].given == "probabilities" else losses[0].given
+            raise Broken(causes.NOT_LOGITS.seen(detail, f"Observed in {len(losses)} {where}.", [losses[0].place]))
 
 
 @law("run.each-term-has-a-gradient", why="The term shows in the logged loss, so it seems to be at work.")
@@ -129,9 +129,12 @@ def test_training_goes_on_in_training_mode(run):
     ]
     if in_eval and run.backwards[0].in_eval_mode:
         raise Broken(replace(causes.LEFT_IN_EVAL.seen("is in eval mode from the start"), severity="note"))
-    if in_eval and all(each.in_eval_mode for step in run.steps[in_eval[0][0] - 1 :] for each in step.backwards):
-        evidence = f"Observed from step {in_eval[0][0]} on."
-        raise Broken(causes.LEFT_IN_EVAL.seen("is left in eval mode", evidence, [in_eval[0][1].place]))
+    for number, backward in in_eval[:1]:
+        later = run.steps[number - 1 :]
+        later = later[:1] if later[0].evaluations else later  # after a validation, the next epoch may set it right
+        if all(each.in_eval_mode for step in later for each in step.backwards):
+            evidence = f"Observed from step {number} on."
+            raise Broken(causes.LEFT_IN_EVAL.seen("is left in eval mode", evidence, [backward.place]))
 
 
 @law(

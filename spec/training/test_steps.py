@@ -80,6 +80,8 @@ def test_the_step_gets_the_clipped_gradients(run):
         if scaled := mostly(steps, lambda step: step.clips and step.clips[-1].is_scaled):
             evidence = "Observed: the clip gets the gradients as the scaled backward pass left them."
             raise Broken(causes.CLIP_SCALED.seen("", evidence, [scaled[0].clips[-1].place]))
+        if often := mostly(steps, lambda step: len(step.clips) == len(step.backwards) > 1):
+            raise Broken(causes.CLIP_OFTEN.seen("", "", [often[0].clips[0].place]))
 
 
 @law(
@@ -173,10 +175,14 @@ def test_half_precision_does_not_round_the_updates_away(run):
 
 @law("run.gains-decay-alike", why="A filter by name misses the norm that is called `ln_f`.")
 def test_parameters_of_one_role_decay_alike(run):
-    """Either all gains of norms decay, or none does."""
+    """Either all gains of norms decay, or none does. If they do, some matrix does too."""
     gains = [each for each in run.weights if each.axes == 1 and each.name.endswith("weight") and each.decay is not None]
     if not gains:
         raise NotRun("it trains no gain")
+    matrices = [each for each in run.weights if each.axes > 1 and each.decay is not None]
+    is_one_optimizer = len(run.by_optimizer) == 1  # beside Muon, AdamW gets the vectors and decays them by default
+    if is_one_optimizer and matrices and any(each.decay for each in gains) and not any(each.decay for each in matrices):
+        raise Broken(causes.DECAY_SWAPPED.seen("", "Observed in the optimizer's groups.", [run.steps[0].place]))
     if 0 < len(decaying := [f"`{each.name}`" for each in gains if each.decay]) < len(gains):
         raise Broken(causes.DECAY.seen(some(decaying, 2)))
 

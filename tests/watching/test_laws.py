@@ -33,6 +33,10 @@ FAULTS = {
     "validates with dropout": "mode.validates-with-dropout",
     "average kept": "validation.changes-weights",
     "schedule in validation": "validation.advances-schedule",
+    "left in eval for a while": "mode.left-in-eval",
+    "softmax in validation": "training-loss.not-of-logits",
+    "decay swapped": "optimizer.decay-swapped",
+    "aliased best": "snapshot.aliases-the-weights",
     "same batch": "batches.always-the-same",
     "aliased average": "snapshot.aliases-the-weights",
     "no mask": "run.sees-the-future",
@@ -40,7 +44,11 @@ FAULTS = {
     "packed without a mask": "run.documents-mix",
     "late binding": "gradient.checkpointing",
 }
-NOTES = {"decay by name": "optimizer.uneven-decay", "large logits": "training-loss.starts-high"}
+NOTES = {
+    "clips often": "clipping.each-micro-batch",
+    "decay by name": "optimizer.uneven-decay",
+    "large logits": "training-loss.starts-high",
+}
 CHOICES = [
     *("nothing", "summed loss", "frozen part", "rate 0 first", "two optimizers", "schedule by epoch"),
     *("auxiliary term", "masked words", "autoencoder", "packed", "checkpoints"),
@@ -90,6 +98,12 @@ def test_the_run_goes_on_bit_for_bit(switch):
     assert watched.training
     for one, other in zip(alone.parameters(), watched.parameters(), strict=True):
         assert torch.equal(one, other) and torch.equal(one.grad, other.grad) and one.dtype == other.dtype
+
+
+def test_a_scaler_that_an_earlier_run_left_behind_is_not_taken_for_this_runs():
+    earlier = torch.GradScaler("cpu")
+    earlier.scale(torch.ones(()))
+    assert report_of("nothing").findings == []
 
 
 def test_a_law_that_was_not_reached_is_not_shown_as_passed():

@@ -97,6 +97,8 @@ def optimizers_for(model, on):
         {"params": [each for name, each in named.items() if name not in spared]},
         {"params": [named[name] for name in sorted(spared)], "weight_decay": 0.0},
     ]
+    if on("decay swapped"):
+        groups[0]["weight_decay"], groups[1]["weight_decay"] = 0.0, 0.1
     rate = 1e-5 if on("bfloat16 weights") else 1e-3
     together = [[group] for group in groups] if on("two optimizers") else [groups]
     return [torch.optim.AdamW(each, rate, fused=on("fused")) for each in together]
@@ -109,12 +111,24 @@ def validate(model, window, average, scheduler, on):
         model.load_state_dict(average)
     with torch.no_grad():
         for batch in window:
-            summed_loss(model, batch, on)
+            if on("softmax in validation"):
+                F.cross_entropy(model(batch).softmax(-1).flatten(0, 1), batch.flatten())
+            else:
+                summed_loss(model, batch, on)
             if on("schedule in validation"):
                 scheduler.step()
     if on("average validated"):
         model.load_state_dict(live)
-    model.train(not on("left in eval"))
+    model.train(not on("left in eval", "left in eval for a while"))
+
+
+class Stopper:
+    def __init__(self, model, is_aliased):
+        self.model, self.best_loss = model, 0
+        self.state = model.state_dict() if is_aliased else copy.deepcopy(model.state_dict())
+
+    def restore(self):
+        self.model.load_state_dict(self.state)
 
 
 def train(*switches, steps=6):
@@ -128,9 +142,12 @@ def train(*switches, steps=6):
     loader = DataLoader(list(rows(on)), 4, collate_fn=padded, num_workers=int(on("workers")))
     batches, called = iter(loader), torch.compile(model, backend="eager") if on("compiled") else model
     ema = model.state_dict() if on("aliased average") else copy.deepcopy(model.state_dict())
+    stopper = Stopper(model, on("aliased best"))
     for step in range(steps):
         window = list(itertools.islice(iter(loader) if on("same batch") else batches, WINDOW))
         total = sum(int((each[:, 1:] != PAD).sum()) for each in window)
+        if step == 4 and on("left in eval for a while"):
+            model.train()
         if not on("never cleared"):
             model.zero_grad()
         for batch in window:
@@ -140,6 +157,8 @@ def train(*switches, steps=6):
                 loss, count = summed_loss(called, batch, on)
             divisor = count * WINDOW if on("mean of means") else total * WINDOW if on("divided twice") else total
             scaler.scale(loss / (1 if on("summed loss") else divisor)).backward()
+            if on("clips often") and batch is not window[-1]:
+                nn.utils.clip_grad_norm_(model.parameters(), 0.5)
             if on("schedule by micro-batch"):
                 scheduler.step()
         for optimizer in optimizers:
@@ -159,4 +178,4 @@ def train(*switches, steps=6):
             scheduler.step()
         if step == 1:
             validate(model, window, ema, scheduler, on)
-    return model, ema
+    return model, ema, stopper

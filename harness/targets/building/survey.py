@@ -1,6 +1,9 @@
 """Check what some files define, from the whole model inwards. What was judged inside another is not judged again."""
 
+import dis
+import inspect
 import itertools
+import operator
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -109,6 +112,8 @@ class Survey:
     def _owner(self, candidate: Candidate) -> Candidate | None:
         """The first that got a verdict with this one inside it."""
         for other, trial in self.trials.items():
+            if trial.report["verdict"] in ACCEPTED and _are_sizes_of_one_model(other, candidate):
+                return other
             if trial.made and self._path(trial.made, candidate) == "" and other.form is Form.FACTORY:
                 return other  # whatever its verdict, it would only be repeated
             inside = self._path(trial.made, candidate) is not None if trial.made else False
@@ -173,3 +178,13 @@ class Survey:
 def _holds(outer: Candidate, inner: Candidate) -> bool:
     """Whether its code names the other, and not the other way round."""
     return inner.key in outer.code.keys and outer.key not in inner.code.keys
+
+
+def _are_sizes_of_one_model(one: Candidate, other: Candidate) -> bool:
+    """Two factories whose code differs in nothing but its whole numbers."""
+    if not all(each.form is Form.FACTORY and inspect.isfunction(each.value) for each in (one, other)):
+        return False
+    codes = one.value.__code__, other.value.__code__
+    first, second = ([each for each in code.co_consts if type(each) is not int] for code in codes)
+    operations = ([each.opname for each in dis.get_instructions(code)] for code in codes)
+    return bool(first == second and codes[0].co_names == codes[1].co_names and operator.eq(*operations))
