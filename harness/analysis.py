@@ -29,13 +29,15 @@ class Analysis:
     reading: Reading
     findings: tuple[Finding, ...]
     masks: Masks | None = None  # None if it is nothing that could be probed
+    any_length: bool = False
     longest: int = 0  # of the inputs that were tried
     causal: bool = False
     usage: Usage = Usage()
     evidence: tuple[Evidence, ...] = ()
 
 
-def analyse(borrowed: Borrowed, hints: Hints, progress: Callable[[str], object] = lambda step: None) -> Analysis:
+def understood(borrowed: Borrowed, hints: Hints, progress: Callable[[str], object] = lambda step: None) -> Analysis:
+    """How it is called, what it computes and what its masks mean. `check` and `compare` both begin with that."""
     progress("finding a call and reading the parts")
     borrowed.randomise(0)
     hints = prepared(borrowed, with_halves_joined(borrowed.module, hints))
@@ -49,6 +51,14 @@ def analyse(borrowed: Borrowed, hints: Hints, progress: Callable[[str], object] 
     reading = replace(reading, convention=masks.convention)
     any_length = takes_any_length(borrowed, reading.convention)
     confirm_depth(borrowed, reading.convention, lengths_to_try(borrowed, 0) if any_length else [])
+    return Analysis(borrowed, hints, reading, (*reading.findings, *masks.findings), masks, any_length=any_length)
+
+
+def analyse(borrowed: Borrowed, hints: Hints, progress: Callable[[str], object] = lambda step: None) -> Analysis:
+    first = understood(borrowed, hints, progress)
+    hints, reading, masks, any_length = first.hints, first.reading, first.masks, first.any_length
+    if masks is None:
+        return first
     seen = [*masks.findings, *causality(borrowed, reading, masks), *observations(borrowed, reading, hints)]
     seen += size_faults(borrowed, reading, any_length)
 
@@ -66,6 +76,7 @@ def analyse(borrowed: Borrowed, hints: Hints, progress: Callable[[str], object] 
         stressed.reading,
         findings,
         masks,
+        any_length=any_length,
         longest=stressed.longest,
         causal=stressed.causal,
         usage=usage,

@@ -11,12 +11,18 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from ..analysis import Analysis, understood
 from ..calling.calls import runs_at
 from ..calling.hints import Hints
 from ..core.case import Sizes
+from ..core.causes import one_per_cause
+from ..laws.behaviour import dropout_in_eval
 from ..reading import sizes
+from ..reading.conditions.long_input import on_long_input
+from ..reading.parameters import shared
 from ..reading.subject import knows_places
 from ..runner import _progress, as_module, name_of, size_of
+from ..tracing.borrow import Borrowed
 from ..tracing.depth import Stack, Unlike, repeats_of, stacks_of, stood_for
 from ..tracing.wrappers import stand_ins
 from . import matching, roles
@@ -24,7 +30,6 @@ from .buffers import Buffers, buffers_of, counterparts, lend, same
 from .comparison import Comparison, compared
 from .deferred import fetch, is_deferred
 from .examples import by_example, with_values_of
-from .glance import glance
 from .lengths import lengths_of
 from .repeats import Repeat, Repeats, matched, repeats_in
 from .resizing import RESIZED, Common, common
@@ -169,9 +174,23 @@ def _opened(one: Given, scope: Scope) -> contextlib.AbstractContextManager[Side]
     return opened(
         one.module,
         one.hints,
-        by_example if scope.by_example else partial(glance, far=int(min(scope.longest, sizes.LONGEST)) * scope.far),
+        by_example if scope.by_example else partial(_read, far=int(min(scope.longest, sizes.LONGEST)) * scope.far),
         LIMIT,
         stacks=one.stacks,
+    )
+
+
+def _read(borrowed: Borrowed, hints: Hints, far: int) -> Analysis:
+    """Windows and far buckets are read too, on an input of up to `far` positions."""
+    first = understood(borrowed, hints)
+    if first.masks is None:
+        return first
+    reading = first.reading
+    if far and reading.wiring:
+        reading, _, _ = on_long_input(borrowed, reading, first.masks, first.any_length, also_masked=False, most=far)
+    seen = [*dropout_in_eval(reading.whole), *(shared(reading.wiring) if reading.wiring else ())]
+    return replace(
+        first, reading=reading, findings=(*one_per_cause([*reading.findings, *first.masks.findings, *seen]),)
     )
 
 

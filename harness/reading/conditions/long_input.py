@@ -11,7 +11,7 @@ from ...core.causes import Finding
 from ...core.compare import tolerance_for
 from ...tracing.borrow import Borrowed
 from ..masks.read import Masks
-from ..sizes import lengths_to_try
+from ..sizes import LONGEST, lengths_to_try
 from ..subject import layers_subject
 from ..wiring.reading import Reading
 from .conditions import Outcome, seen_under, try_under
@@ -20,11 +20,11 @@ from .layers import formula_of
 
 
 def on_long_input(
-    borrowed: Borrowed, reading: Reading, masks: Masks, any_length: bool, also_masked: bool
+    borrowed: Borrowed, reading: Reading, masks: Masks, any_length: bool, also_masked: bool, most: int = LONGEST
 ) -> tuple[Reading, Condition, list[Finding]]:
     """The reading with what that input shows, the input's condition, and any fault."""
     subject, formula = layers_subject(borrowed, reading, masks), formula_of(reading)
-    for long in _candidates(borrowed, reading, any_length):
+    for long in (each for each in _candidates(borrowed, reading, any_length) if each.sizes.memory_length <= most):
         if formula is None:
             if runs_at(borrowed, reading.convention, long.sizes):
                 return reading, long, []

@@ -14,6 +14,7 @@ from .guesses import WIDTH
 HEADS, HEAD_WIDTH = 4, 24  # a quarter of the head is still even, for rotary schemes that turn only a share
 OTHER_HEAD_WIDTH = 20  # where it was not the width over the heads
 INNER = 160
+WINDOW = 4  # the side of one on a plane
 LONGEST = 512
 FIXED_LENGTH = re.compile(r"seq(uence)?_?len(gth)?", re.IGNORECASE).fullmatch  # every input may have to be that long
 VOCABULARIES = "vocabulary", "target vocabulary"
@@ -174,6 +175,9 @@ def _others(written: Mapping[str, list[int]], present: set[str]) -> Sizes:
     patch = max(written["patch"], default=USUAL["patch"] * ("patch" in present))
     sizes |= {("fixed length", old): USUAL["length"] for old in written["fixed length"] if old > 64}
     sizes |= {("image", old): 3 * patch for old in written["image"] if old > 8 * patch > 0}
+    if written["image"] and written["window"]:  # each stage halves the plane, and the first two are to hold windows
+        sizes |= {("window", old): WINDOW for old in written["window"] if old > WINDOW}
+        sizes |= {("image", old): 4 * WINDOW * patch for old in written["image"] if old > 4 * WINDOW * patch > 0}
     sizes |= {("classes", old): USUAL["classes"] for old in written["classes"] if old > 300}
     if any(old > 8 for old in written["experts"]):
         sizes |= {("experts", old): 8 for old in written["experts"]}
