@@ -10,7 +10,7 @@ from .core.causes import Finding
 from .core.evidence import Evidence
 from .core.usage import Usage
 from .laws.depth import confirm_depth
-from .laws.usage.examine import examine_usage, prepared
+from .laws.usage.prepare import prepared
 from .reading.conditions.run import stress
 from .reading.crashes import is_deliberate
 from .reading.masks.causality import causality
@@ -65,11 +65,7 @@ def analyse(borrowed: Borrowed, hints: Hints, progress: Callable[[str], object] 
     progress("trying other modes, other sizes and a long input")
     stressed = stress(borrowed, reading, masks, any_length, [*reading.findings, *seen])
 
-    progress("trying the cache, the generation loop and the loss")
-    with borrowed.at_full_depth():  # a cache has a place for each layer
-        usage, of_usage = examine_usage(borrowed, reading.convention, hints, may_recur=not reading.is_whole)
-    findings = (*stressed.reading.findings, *seen, *stressed.findings, *of_usage.findings)
-    evidence = Evidence(not_exercised=stressed.not_exercised), of_usage
+    findings = (*stressed.reading.findings, *seen, *stressed.findings)
     return Analysis(
         borrowed,
         hints,
@@ -79,8 +75,7 @@ def analyse(borrowed: Borrowed, hints: Hints, progress: Callable[[str], object] 
         any_length=any_length,
         longest=stressed.longest,
         causal=stressed.causal,
-        usage=usage,
-        evidence=evidence,
+        evidence=(Evidence(not_exercised=stressed.not_exercised),),
     )
 
 

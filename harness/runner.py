@@ -22,6 +22,7 @@ from .judging.given import example_for, given_subject
 from .judging.kernel import kernel_of
 from .judging.kernels_within import joined, judge_function, kernels_in
 from .judging.layers import by_layers, is_unread, with_towers
+from .judging.usage import with_usage
 from .judging.verdict import judge, judge_alone, judge_given, judge_uncallable, unread, waive, with_laws, with_repeats
 from .reading.alone.read import read_alone
 from .reading.layers import Layer, Survey, survey
@@ -143,7 +144,8 @@ class _Job:
         if not (borrowed.stacks or self.hints.recorded) and (alone := read_alone(borrowed, self.hints)):
             return judge_alone(self.name, borrowed, alone, self.allowed)
         try:
-            return judge(self.name, analyse(borrowed, self.hints, self.progress), self.allowed, self.progress)
+            analysis = with_usage(analyse(borrowed, self.hints, self.progress), self.progress)
+            return judge(self.name, analysis, self.allowed, self.progress)
         except BadHint:
             raise
         except REFUSALS as error:

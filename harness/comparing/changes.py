@@ -11,7 +11,6 @@ from ..calling.calls import runs
 from ..calling.channel import ADDITIVE, BLOCKED
 from ..core.compare import COARSE, difference
 from ..core.needs import Need
-from ..laws.usage.examine import fingerprint
 from ..reports.wording import some
 from ..tracing.ops import REFUSALS
 from . import calls, matching, roles, rows
@@ -41,7 +40,7 @@ def drops(side: Side, trial: Trial) -> float | None:
 def usage(side: Side) -> dict[str, Tensor]:
     """Generation loops are numbered, so that they may be renamed."""
     try:
-        found = fingerprint(side.analysis.usage)
+        found = side.analysis.usage.fingerprint()
     except REFUSALS:
         return {}
     loops = [name for name in found if name not in OFFERS]

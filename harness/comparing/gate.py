@@ -13,6 +13,7 @@ from rich.filesize import decimal
 from .. import runner
 from ..analysis import Analysis, analyse
 from ..calling.hints import Hints
+from ..judging.usage import with_usage
 from ..judging.verdict import judge, judge_alone
 from ..reading.alone.read import read_alone
 from ..reports.wording import count
@@ -103,7 +104,7 @@ def _checked(module: Target, hints: Mapping[str, Any], recorded: Snapshot | None
     def check(borrowed: Borrowed, given: Hints) -> Analysis:
         if (offered := with_values_of(given, stored)) is not given and is_valid(borrowed, offered):
             given = offered
-        alone, analysis = read_alone(borrowed, given), analyse(borrowed, given, progress)
+        alone, analysis = read_alone(borrowed, given), with_usage(analyse(borrowed, given, progress), progress)
         report = judge_alone(name, borrowed, alone, allowed) if alone else judge(name, analysis, allowed, progress)
         waived = (replace(each, severity="variant") if each.id in allowed else each for each in report.findings)
         return replace(analysis, findings=tuple(waived))

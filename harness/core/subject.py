@@ -17,7 +17,6 @@ from .evidence import Evidence
 from .formula import Sinusoid, Weights
 from .gradients import gradients_of
 from .measured import Measured
-from .usage import Usage
 from .weights import Slot
 
 
@@ -46,7 +45,6 @@ class Subject:
     computed: frozenset[str] = frozenset()  # the roles of weights that are computed, and have no gradient of their own
     measured: tuple[Measured, ...] = ()
     mixtures: tuple[Callable[[Tensor], Tensor], ...] = ()  # each block of routed experts, on [batch, length, width]
-    usage: Usage = Usage()
     has_rows: bool = True  # False where the batch axis of a given call was not found
     frozen: tuple[Tensor, ...] = ()  # the parameters that it came with and does not train
     options: Mapping[str, Parameter] = field(default_factory=dict)  # the arguments that `call` leaves alone
@@ -93,7 +91,6 @@ class Subject:
             Need.GROUPS: any(len(set(each.key_of)) < len(each.key_of) for each in self.measured),
             Need.WINDOW: any(each.window for each in self.measured),
             Need.EXPERTS: bool(self.mixtures),
-            **dict.fromkeys(self.usage.offers, True),
             Need.ROWS: self.has_rows,
             Need.OPTIONS: bool(self.options),
             Need.ARGUMENTS: bool(self.arguments),

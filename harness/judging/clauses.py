@@ -1,5 +1,6 @@
 """Load the clauses. No other file of the harness imports them."""
 
+import functools
 import importlib
 from collections.abc import Iterable
 from pathlib import Path
@@ -15,7 +16,7 @@ EVERYTHING = *FOR_ANY_MODULE, ("spec", "*/test_*.py"), ("conformance", "test_*.p
 def clauses(everything: bool = False) -> list[Clause]:
     """Those that apply to any module or, with `everything`, also those on `impl` alone."""
     found = [clause for file in clause_files(everything) for clause in clauses_in(file)]
-    return [clause for clause in found if everything or clause.kinds]
+    return found if everything else [*(clause for clause in found if clause.kinds), *usage_clauses().values()]
 
 
 def clause_files(everything: bool = False) -> list[ModuleType]:
@@ -30,6 +31,12 @@ def _files(patterns: Iterable[tuple[str, str]]) -> list[ModuleType]:
         paths = [path.relative_to(root).with_suffix("") for path in sorted(root.glob(pattern))]
         names += [".".join([package.__name__, *path.parts]) for path in paths]
     return [importlib.import_module(name) for name in dict.fromkeys(names)]
+
+
+@functools.cache
+def usage_clauses() -> dict[str, Clause]:
+    """By id, those that take a cache, a generation loop or a loss."""
+    return {clause.id: clause for file in _files([("spec", "usage/test_*.py")]) for clause in clauses_in(file)}
 
 
 def training_clauses() -> list[Clause]:

@@ -53,7 +53,7 @@ def subjects_of(analysis: Analysis, allowed: Collection[str] = ()) -> Subjects:
     subjects = Subjects(layers, tuple(encodings), model, module)
     if whole := model or module or layers:
         _give_options(whole, masks.convention, subjects.exercised)
-        (model or layers or whole).usage, whole.frozen = analysis.usage, (*analysis.borrowed.frozen,)
+        whole.frozen = (*analysis.borrowed.frozen,)
     return subjects
 
 

@@ -9,6 +9,7 @@ from ..calling.calls import Uncallable
 from ..core.causes import UNCALLABLE, UNCONFIRMED, UNREADABLE, Finding, one_per_cause
 from ..core.clause import Need
 from ..core.subject import Subject
+from ..core.usage import Usage
 from ..laws.precision import own_precision
 from ..reading.alone.calls import Alone
 from ..reading.crashes import own_mistake
@@ -19,7 +20,7 @@ from ..tracing.borrow import Borrowed
 from ..tracing.depth import Stack, repeats_of
 from ..tracing.ops import describe, place_of
 from .aspects import aspects
-from .clauses import clauses
+from .clauses import clauses, usage_clauses
 from .description import design, facts, not_exercised, phrases
 from .failures import CRASH, NOTES, OF_BEHAVIOUR, explain_failures, explain_laws, with_smallest_failure
 from .running import failures, run_clauses, with_trials
@@ -51,6 +52,7 @@ def judge(name: str, analysis: Analysis, allowed: Collection[str], progress: Cal
     for subject in subjects.all[-1:]:
         subject.own_dtype = precision
     outcomes, named = run_clauses(borrowed, subjects.all, progress)
+    outcomes = [_of_usage(each, analysis.usage) for each in outcomes]
     findings = one_per_cause([*analysis.findings, *explain_failures(analysis, failures(outcomes), named), *named])
     suspected = [each for each in findings if each.severity == "fault" and not each.clause and each.id not in allowed]
     outcomes = with_trials(borrowed, outcomes, trials(analysis, subjects, suspected)) if suspected else outcomes
@@ -67,6 +69,15 @@ def judge(name: str, analysis: Analysis, allowed: Collection[str], progress: Cal
     kind = reading.kind or ("model" if subjects.model else None)
     by_aspect = [*aspects(outcomes, findings, facts(analysis)), *[Aspect("Not tried", "", untried)] * bool(untried)]
     return Report(name, kind, reference, findings, outcomes, said, design=design(analysis), aspects=by_aspect)
+
+
+def _of_usage(outcome: Outcome, usage: Usage) -> Outcome:
+    """Those clauses have run already."""
+    if not (clause := usage_clauses().get(outcome.id)):
+        return outcome
+    lacking = [f"it needs {need.value}" for need in clause.needs - usage.offers]
+    status, detail = usage.outcomes.get(clause.id, ("not run", [*lacking, "an earlier clause kept it from running"][0]))
+    return replace(outcome, status=status, detail=detail)
 
 
 def _settled(

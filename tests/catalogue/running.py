@@ -31,7 +31,7 @@ HOSTS = {
 @functools.cache
 def clauses():
     """By id, the clauses that run the tutorial's code. The quirks run only torch's, and others bring their own."""
-    others = "modern|usage|quirks|declared|doubts|modes|spec.training|kernels|construction|families"
+    others = "modern|usage|precision|quirks|declared|doubts|modes|spec.training|kernels|construction|families"
     files = [file for file in clause_files(everything=True) if not re.search(others, file.__name__)]
     return {clause.id: clause for file in (*files, test_edges) for clause in clauses_in(file)}
 

@@ -4,15 +4,15 @@ import pytest
 import torch
 import transformers as hf
 from ecosystem import census
-from usage.catalogue import examined
+from usage.catalogue import examined, passed
 
 from transformer_spec import check
 from transformer_spec.calling.channel import ATTEND, Channel
 from transformer_spec.calling.convention import Convention
 from transformer_spec.calling.search import signature_of
 from transformer_spec.core.compare import difference
-from transformer_spec.core.usage import Rule
 from transformer_spec.core.weights import randomise
+from transformer_spec.judging.clauses import usage_clauses
 
 IDS = torch.tensor([[21, 20, 28, 12, 9, 33], [7, 8, 15, 40, 41, 5]])
 SIZES = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 48}
@@ -89,7 +89,11 @@ def examined_model(model):
 def test_a_sound_model_has_every_rule_tried_and_raises_no_alarm(name):
     usage, evidence = examined_model(census.build(name, experts_implementation="eager"))
     assert not evidence.findings
-    assert set(Rule) - usage.trials.keys() <= {Rule.CROP}
+    assert usage_clauses().keys() - passed(usage) <= {
+        "generation.crop-keeps-the-newest",
+        "sampling.min-p-keeps-the-likely",
+        "loss.mask-hides-labels",
+    }
 
 
 @pytest.mark.parametrize("name", FAULTY)
@@ -114,11 +118,11 @@ def test_a_sliding_cache_is_tried_past_its_window():
     usage, evidence = examined_model(
         hf.MistralForCausalLM(hf.MistralConfig(**SIZES, num_key_value_heads=2, sliding_window=6))
     )
-    assert not evidence.findings and Rule.LONG_CACHE in usage.trials
+    assert not evidence.findings and "cache.past-a-window" in passed(usage)
 
 
 def test_a_rescaling_that_follows_the_length_is_no_fault():
     rotary = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     config = hf.LlamaConfig(**SIZES, max_position_embeddings=16, rope_parameters=rotary)
     usage, evidence = examined_model(hf.LlamaForCausalLM(config))
-    assert not evidence.findings and "depends on the length" in usage.untried[Rule.LONG_CACHE]
+    assert not evidence.findings and "depends on the length" in usage.outcomes["cache.past-a-window"][1]

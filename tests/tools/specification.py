@@ -29,6 +29,8 @@ encoder-decoder pair, and *all* adds positional encodings and whole models.
 """
 PARTS = {
     "any": "## What any Transformer must do\n\n`check` runs these {count} on your module, as far as each applies.",
+    "kernels": "## What an attention kernel must do\n\n`check` runs these {count} on a function of Q, K and V.",
+    "training": "## What a training run must do\n\n`watch` runs these {count} on your script.",
     "tutorial": "## What the tutorial's code must do\n\nThese {count} hold the files directly in `impl/`.",
     "modern": "## What the modern decoder must do\n\nThese {count} hold `impl/modern/`.",
     "torch": "## What torch does\n\nThese {count} run none of this project's code.",
@@ -88,11 +90,18 @@ def row(clause):
 
 
 def part_of(clause, for_any_module):
-    if clause in for_any_module:
+    if clause in for_any_module or clause.id == "build.runs":
         return "any"
     if clause.id.startswith("quirk."):
         return "torch"
-    return "modern" if "modern" in clause.function.__module__ else "tutorial"
+    folder = clause.function.__module__.split(".")[-2]
+    return (
+        folder
+        if folder in ("kernels", "training")
+        else "modern"
+        if "modern" in clause.function.__module__
+        else "tutorial"
+    )
 
 
 def render(published):

@@ -9,7 +9,8 @@ from transformer_spec.calling.channel import ATTEND, Channel
 from transformer_spec.calling.convention import Convention
 from transformer_spec.calling.hints import Hints
 from transformer_spec.calling.search import signature_of
-from transformer_spec.laws.usage.examine import examine_usage, prepared
+from transformer_spec.judging.usage import examine_usage
+from transformer_spec.laws.usage.prepare import prepared
 from transformer_spec.tracing.borrow import borrow
 from usage import caches, loops, losses
 from usage.decoder import WIDTH, WORDS, Attention, Layer, Plain, Tuples
@@ -164,3 +165,7 @@ FAULTS = {
     "ids against themselves": Entry(partial(losses.IdsAlone, losses.aligned), "loss.shift"),
     "input and labels both shifted": Entry(partial(losses.ShiftsItsInput, losses.shifted), "loss.shift"),
 }
+
+
+def passed(usage):
+    return {id for id, (status, _) in usage.outcomes.items() if status == "passed"}

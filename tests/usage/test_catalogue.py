@@ -6,13 +6,10 @@ import linecache
 import pytest
 
 from transformer_spec.core.causes import one_per_cause
-from transformer_spec.core.clause import NotRun, clauses_in
-from transformer_spec.core.subject import Subject
 from transformer_spec.judging.causes import all_causes
-from transformer_spec.spec import test_usage
+from transformer_spec.judging.clauses import usage_clauses
 from usage.catalogue import FAULTS, SOUND
 
-CLAUSES = [clause for clause in clauses_in(test_usage) if not clause.id.startswith("precision.")]
 ENTRIES = SOUND | FAULTS
 
 
@@ -22,20 +19,13 @@ def examined(name):
 
 
 def failing(name):
-    subject = Subject(None, "model", None, {}, usage=examined(name)[0])
-    for clause in CLAUSES:
-        try:
-            clause.function(subject, None)
-        except NotRun:
-            continue
-        except AssertionError:
-            yield clause.id
+    return [id for id, (status, _) in examined(name)[0].outcomes.items() if status == "failed"]
 
 
 @pytest.mark.parametrize("name", SOUND)
 def test_a_sound_module_is_exercised_and_passes(name):
     _, evidence = examined(name)
-    assert not evidence.findings and not list(failing(name))
+    assert not evidence.findings and not failing(name)
     assert any(SOUND[name].expected in phrase for phrase in evidence.phrases), evidence
     assert not evidence.not_exercised
 
@@ -44,7 +34,7 @@ def test_a_sound_module_is_exercised_and_passes(name):
 def test_a_fault_gets_its_own_cause_and_fails_a_clause(name):
     findings = one_per_cause(examined(name)[1].findings)
     assert [finding.id for finding in findings] == [FAULTS[name].expected]
-    assert list(failing(name))
+    assert findings[0].clause in failing(name)
     assert "tests/usage" in findings[0].places[0].file.replace("\\", "/")
 
 
@@ -55,7 +45,7 @@ def test_wrong_positions_are_shown_at_the_line_that_counts_them(name):
 
 
 def test_every_clause_catches_a_fault():
-    assert {id for name in FAULTS for id in failing(name)} == {clause.id for clause in CLAUSES}
+    assert {id for name in FAULTS for id in failing(name)} == usage_clauses().keys()
 
 
 def test_every_cause_has_a_fault():

@@ -7,13 +7,13 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from transformer_spec import check
 from transformer_spec.calling.hints import Hints
-from transformer_spec.core.usage import Rule
-from transformer_spec.laws.usage.examine import examine_usage, fingerprint, prepared
-from transformer_spec.spec.examples import USUAL
-from transformer_spec.spec.usage_subjects import SUBJECTS
+from transformer_spec.judging.clauses import usage_clauses
+from transformer_spec.judging.usage import WHAT, examine_usage
+from transformer_spec.laws.usage.prepare import prepared
+from transformer_spec.spec.usage.subjects import LOOPS, borrowed_as
 from transformer_spec.tracing.borrow import borrow
 from usage import caches, loops, losses
-from usage.catalogue import convention_of, examined
+from usage.catalogue import convention_of, examined, passed
 from usage.decoder import Plain, Tuples
 
 
@@ -29,9 +29,9 @@ def faults(report):
 
 def test_check_runs_the_clauses_of_all_three():
     report = check(Everything(scheme="learned"))
-    passed = {outcome.id for outcome in report.clauses if outcome.status == "passed"}
+    held = {outcome.id for outcome in report.clauses if outcome.status == "passed"}
     assert not faults(report)
-    assert {"cache.uneven-chunks", "generation.greedy-is-argmax", "loss.ignored-labels-do-not-count"} <= passed
+    assert {"cache.uneven-chunks", "generation.greedy-is-argmax", "loss.ignored-labels-do-not-count"} <= held
 
 
 def test_check_names_a_fault_of_the_cache_once():
@@ -91,17 +91,24 @@ def test_the_fingerprint_follows_the_weights():
         prints = []
         for seed in (1, 2, 1):
             borrowed.randomise(seed)
-            prints.append(fingerprint(usage))
+            prints.append(usage.fingerprint())
     assert prints[0].keys() == {"cache", "generate", "loss"}
     for name, first in prints[0].items():
         assert first.equal(prints[2][name]) and not first.equal(prints[1][name])
 
 
-def test_every_rule_is_tried_on_our_own_models():
-    usages = {name: USUAL.subject(builder).usage for name, builder in SUBJECTS.items()}
-    assert {rule for usage in usages.values() for rule in usage.trials} == set(Rule)
-    for name in ("translator-in-use", "modern-in-use"):
-        assert {Rule.PADDED_CACHE, Rule.END, Rule.PADDED_PROMPTS, Rule.IGNORED} <= usages[name].trials.keys()
+def test_every_clause_holds_on_one_of_our_own_models():
+    held = {}
+    for name in LOOPS:
+        with borrowed_as(name) as (passes, hints):
+            held[name] = passed(examine_usage(passes.borrowed, passes.whole, hints)[0])
+    assert set().union(*held.values()) == usage_clauses().keys() == WHAT.keys()
+    assert {
+        "cache.keeps-padding-hidden",
+        "generation.rows-stop-at-their-end",
+        "generation.padded-row-equals-alone",
+        "loss.ignored-labels-do-not-count",
+    } <= held["translator"] & held["modern"]
 
 
 class Stepwise(plain.Attention):

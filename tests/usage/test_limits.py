@@ -5,10 +5,9 @@ from functools import partial
 import pytest
 import torch
 
-from transformer_spec.core.clause import NotRun
-from transformer_spec.core.usage import Rule
+from transformer_spec.judging.usage import WHAT
 from usage import caches, loops, losses
-from usage.catalogue import examined
+from usage.catalogue import examined, passed
 from usage.decoder import Attention, Body, Plain, Tuples
 
 
@@ -57,34 +56,43 @@ def fixed_temperature(model, ids, max_new_tokens):
 
 
 CASES = {
-    "chunks refused": (caches.RefusesChunks, None, Rule.CHUNKS, "one token at a time"),
-    "chunks that fail aloud": (partial(Tuples, "square mask"), None, Rule.CHUNKS, "RuntimeError"),
-    "scales that follow the length": (caches.Rescaled, None, Rule.LONG_CACHE, "depends on the length"),
-    "an argument that is ignored": (caches.IgnoresIt, None, Rule.TOKEN_BY_TOKEN, "depends on what was cached"),
-    "a counter for the caller": (CallerAdvances, None, Rule.TOKEN_BY_TOKEN, "advance the cache's `offset`"),
-    "a mask for the caller": (partial(UnknownMask, "top left"), None, Rule.TOKEN_BY_TOKEN, "`mask` was not understood"),
-    "a loop with no limit": (Plain, endless, Rule.LIMIT, "cut off after"),
-    "a loop that does nothing": (Plain, idle, Rule.GREEDY, "cut off"),
-    "a loop that adds to the prompt": (Plain, own_first_token, Rule.GREEDY, "called otherwise"),
-    "a loop over text": (Plain, text, Rule.GREEDY, "it fails with"),
-    "a fixed temperature": (Plain, fixed_temperature, Rule.SAMPLING, "a distribution of its own"),
-    "another loss": (partial(losses.Labelled, losses.focal), None, Rule.LOSS, "no cross-entropy"),
+    "chunks refused": (caches.RefusesChunks, None, "cache.uneven-chunks", "one token at a time"),
+    "chunks that fail aloud": (partial(Tuples, "square mask"), None, "cache.uneven-chunks", "RuntimeError"),
+    "scales that follow the length": (caches.Rescaled, None, "cache.past-a-window", "depends on the length"),
+    "an argument that is ignored": (caches.IgnoresIt, None, "cache.token-by-token", "depends on what was cached"),
+    "a counter for the caller": (CallerAdvances, None, "cache.token-by-token", "advance the cache's `offset`"),
+    "a mask for the caller": (
+        partial(UnknownMask, "top left"),
+        None,
+        "cache.token-by-token",
+        "`mask` was not understood",
+    ),
+    "a loop with no limit": (Plain, endless, "generation.limit-is-exact", "cut off after"),
+    "a loop that does nothing": (Plain, idle, "generation.greedy-is-argmax", "cut off"),
+    "a loop that adds to the prompt": (Plain, own_first_token, "generation.greedy-is-argmax", "called otherwise"),
+    "a loop over text": (Plain, text, "generation.greedy-is-argmax", "it fails with"),
+    "a fixed temperature": (Plain, fixed_temperature, "sampling.draws-from-the-softmax", "a distribution of its own"),
+    "another loss": (
+        partial(losses.Labelled, losses.focal),
+        None,
+        "loss.is-next-token-cross-entropy",
+        "no cross-entropy",
+    ),
 }
 
 
-@pytest.mark.parametrize("build, generate, rule, reason", CASES.values(), ids=CASES)
-def test_what_cannot_be_judged_is_not_exercised(build, generate, rule, reason):
+@pytest.mark.parametrize("build, generate, id, reason", CASES.values(), ids=CASES)
+def test_what_cannot_be_judged_is_not_exercised(build, generate, id, reason):
     torch.manual_seed(0)
     usage, evidence = examined(build(), generate=generate)
     assert all(finding.cause.blocks for finding in evidence.findings)
-    assert any(line.startswith(rule.value) and reason in line for line in evidence.not_exercised), evidence
-    with pytest.raises(NotRun, match=reason):
-        usage.observed(rule)
+    assert any(line.startswith(WHAT[id]) and reason in line for line in evidence.not_exercised), evidence
+    assert usage.outcomes[id][0] == "not run" and reason in usage.outcomes[id][1]
 
 
 def test_a_module_with_none_of_the_three_offers_nothing():
     usage, evidence = examined(Plain())
-    assert not (usage.offers or usage.trials or evidence.phrases or evidence.not_exercised)
+    assert not (usage.offers or usage.outcomes or evidence.phrases or evidence.not_exercised)
 
 
 def test_the_arguments_that_were_passed_are_listed():
@@ -109,4 +117,4 @@ def test_a_loop_whose_options_take_one_row_is_judged_on_one():
 
     usage, evidence = examined(Plain(), generate=one_row)
     assert [finding.summary for finding in evidence.findings] == ["Top-k has no effect."]
-    assert Rule.END in usage.trials
+    assert "generation.rows-stop-at-their-end" in passed(usage)

@@ -2,14 +2,12 @@
 cache: a query attends to the keys and values of all steps so far, each as it was when it was new.
 """
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
 from ...core.case import Case
+from ...core.causes import Finding
 from ...core.clause import NotRun
-from ...core.usage import Trial
 from .cache import Protocol
 from .cache_blame import Step, blame
 from .cache_causes import KEY_POSITIONS
@@ -19,21 +17,19 @@ from .passes import Passes, same
 LENGTH = 6
 
 
-def entries_are_kept(passes: Passes, protocol: Protocol) -> Trial:
+def lost_entries(passes: Passes, protocol: Protocol) -> Finding | None:
     steps = _heard(passes, protocol, passes.case(LENGTH, batch=1))
     if not steps[0] or any(each.values is None for each in steps[0]):
         raise NotRun("it has no full pass, and its attentions were not recognised")
     defined = [_as_defined(history) for history in zip(*steps, strict=True)]
     actual, expected = (torch.cat([_entries(each).flatten() for each in side]) for side in (steps[-1], defined))
-    phrase = f"cache: {protocol}; it has no full pass, so each step was held to the entries of the steps before"
     if same(actual, expected):
-        trial = _positions_are_relative(passes, protocol) or Trial(actual, expected)
-        return replace(trial, phrase=phrase, passed=protocol.arguments)
+        return _positions_are_relative(passes, protocol)
     evidence = f"Observed: at position {LENGTH - 1}, an attention's entries are not those of the steps so far."
-    return Trial(actual, expected, blame(Step(steps[-1], defined, ()), evidence), phrase, protocol.arguments)
+    return blame(Step(steps[-1], defined, ()), evidence)
 
 
-def _positions_are_relative(passes: Passes, protocol: Protocol) -> Trial | None:
+def _positions_are_relative(passes: Passes, protocol: Protocol) -> Finding | None:
     """If one token stands everywhere and its values are alike, its scores can depend on the distance alone."""
     case = passes.case(LENGTH, batch=1)
     firsts = [step[0] for step in _heard(passes, protocol, case.with_inputs(x=case.x[:, [0] * LENGTH]))]
@@ -42,8 +38,7 @@ def _positions_are_relative(passes: Passes, protocol: Protocol) -> Trial | None:
         return None  # positions are added to the input, or heads share keys in a way that is not seen here
     actual, expected = (step.keys[step.seen[0]][-3:] @ step.queries[0] for step in (firsts[-1], firsts[2]))
     evidence = f"Observed: among copies of one token, a distance has other scores at position {LENGTH - 1} than at 2."
-    fault = None if same(actual, expected) else KEY_POSITIONS.seen("", evidence, [firsts[-1].place])
-    return Trial(actual, expected, fault)
+    return None if same(actual, expected) else KEY_POSITIONS.seen("", evidence, [firsts[-1].place])
 
 
 def _heard(passes: Passes, protocol: Protocol, case: Case) -> list[list[Attended]]:

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from ...core.case import Case
 from ...core.causes import Cause, Finding
-from ...core.usage import Trial
 from ...tracing.ops import defined_at
 from .loop import Layout, Loop, Option, Rows
 from .loop_search import Vocabulary
@@ -71,6 +70,14 @@ class Generation:
                 return rows
         return self.greedy(case, count)
 
+    def sample(self) -> Tensor:
+        """Its tokens after fixed prompts, with no script. Shorter rows are filled up with -1."""
+        self.passes.borrowed.reset()
+        with Scripted(self.head, None):
+            rows = self.loop(self.case(), COUNT)
+        longest = max(COUNT, *map(len, rows))
+        return torch.tensor([row + [-1] * (longest - len(row)) for row in rows])
+
     def row_by_row(self) -> "Generation":
         return replace(self, loop=replace(self.loop, layout=Layout.ONE_ROW), opening=self.opening[:1])
 
@@ -95,13 +102,6 @@ class Generation:
 def log_probabilities(output: Tensor) -> Tensor:
     is_distribution = bool((output >= 0).all()) and torch.allclose(output.sum(-1), torch.ones(()).to(output))
     return output.log() if is_distribution else output.log_softmax(-1)
-
-
-def tokens(actual: Rows, expected: Rows, fault: Finding | None = None, phrase: str = "") -> Trial:
-    """Rows of any lengths, filled up with -1."""
-    longest = max(map(len, [*actual, *expected]))
-    got, wanted = (torch.tensor([row + [-1] * (longest - len(row)) for row in rows]) for rows in (actual, expected))
-    return Trial(got, wanted, fault, phrase)
 
 
 def first(rows: Rows, count: int = COUNT) -> Rows:

@@ -1,52 +1,23 @@
-"""Greedy generation is the argmax loop over the full pass. Where it is not, find what the loop does in its place."""
+"""Where a loop is not the argmax loop over the full pass, find what it does in its place."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Iterator
 
 import torch
 
 from ...core.case import Case
 from ...core.causes import Finding
 from ...core.clause import NotRun
-from ...core.usage import Trial
 from . import loop_causes as causes
 from .cache_blame import blame
 from .cache_causes import CERTAIN, DIFFERS
-from .cache_trials import step_of
-from .generation import COUNT, PROMPT, Generation, first, tokens
+from .cache_faults import step_of
+from .generation import COUNT, PROMPT, Generation, first
 from .listening import Attended, Listener
-from .loop import Option, Rows
+from .loop import Rows
 from .script import Scripted
 
 
-def confirmed(trial: Callable[[Generation], Trial]) -> Callable[[Generation], Trial]:
-    def twice(generation: Generation) -> Trial:
-        result = trial(generation)
-        again = trial(generation.with_other_words()) if result.fault else result
-        return result if again.fault else again
-
-    return twice
-
-
-@confirmed
-def greedy(generation: Generation) -> Trial:
-    case, loop = generation.case(), generation.loop
-    rows = generation.opening or first(generation.run(case))
-    expected = generation.verified(case, rows)
-    expected = [row[: max(len(got), 1)] for row, got in zip(expected, rows, strict=True)]  # the length is judged apart
-    fault = None if rows == expected else _why_not_greedy(generation, case, rows, expected)
-    returns = "with" if loop.echoes else "without"
-    trial = tokens(rows, expected, fault, f"{loop.name}() takes {loop.layout.value}, and returns {returns} the prompt")
-    return replace(trial, passed=(*loop.fixed, *(loop.options[option] for option in loop.given)))
-
-
-def greedy_without_cache(generation: Generation) -> Trial:
-    loop = generation.loop
-    uncached = replace(loop, fixed={**loop.fixed, generation.needs(Option.CACHE): False})
-    return greedy(replace(generation, loop=uncached, opening=[]))
-
-
-def _why_not_greedy(generation: Generation, case: Case, rows: Rows, expected: Rows) -> Finding:
+def why_not_greedy(generation: Generation, case: Case, rows: Rows, expected: Rows) -> Finding:
     passes = generation.passes
     if not passes.extends(passes.case(PROMPT), 2):
         raise NotRun("its full pass sees later positions, so the loop may be meant to differ")

@@ -96,3 +96,9 @@ PROMPT_LOST = Cause(
     "Only the model's input should be cropped.",
     "Crop into a variable of its own, and append to the whole sequence.",
 )
+BEAMS = Cause(
+    "generation.beam-search",
+    "Beam search does not find the sequence that it defines.",
+    "At each step it should keep the continuations with the largest sums of log-probabilities, and return the best.",
+    "Add log-probabilities, start from one live beam, and reorder the tokens and the cache by each beam's parent.",
+)

@@ -22,6 +22,9 @@ class Runaway(Exception):
     def __init__(self, generation: Generation, passes: int) -> None:
         self.generation, self.passes = generation, passes
 
+    def give_up(self) -> None:
+        raise NotRun(f"it takes no limit, and was cut off after {self.passes} passes")
+
 
 def find_generation(passes: Passes, name: str, function: Callable[..., Any]) -> Generation:
     """The first call that starts with the right tokens or, failing that, the first that runs the model."""
@@ -86,8 +89,7 @@ def _rows(generation: Generation, limit: int) -> tuple[Rows, bool]:
         with scripted:
             rows = generation.loop.rows(case, limit)
     except (CutOff, *REFUSALS):
-        # It may also run into the end of its positions. Row by row, it would have made fewer passes than this.
-        if scripted.passes > len(case.x) * (limit + case.sizes.length + 1):
+        if scripted.has_run_away(case, limit):  # it may also have run into the end of its positions
             raise Runaway(generation, scripted.passes) from None
         if scripted.calls > generation.head.calls * limit * 20:
             raise NotRun("it was cut off, as it kept calling torch without running the model") from None

@@ -1,7 +1,7 @@
 """The module's own full pass, which is the oracle of its cache, its generation loop and its loss."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -24,6 +24,15 @@ class NotOffered(NotRun):
     """The module has no such feature, so nothing is left unexercised."""
 
 
+@dataclass
+class Notes:
+    """What the clauses have seen of how the module is used, for the report."""
+
+    phrases: list[str] = field(default_factory=list)
+    passed: list[str] = field(default_factory=list)  # the arguments that got a value
+    left_out: list[str] = field(default_factory=list)
+
+
 @dataclass(frozen=True)
 class Passes:
     borrowed: Borrowed
@@ -33,6 +42,11 @@ class Passes:
     singly: bool = False  # it takes one token at a time, so its full pass is made of such calls
     left_source: bool = False  # it also takes a source, which is left out
     may_recur: bool = False  # it has layers that may compute a long input chunk by chunk
+    notes: Notes = field(default_factory=Notes)
+
+    def note(self, phrase: str, *passed: str) -> None:
+        self.notes.phrases.append(phrase)
+        self.notes.passed += passed
 
     @property
     def batch(self) -> int:

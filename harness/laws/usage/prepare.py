@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...calling.convention import Convention, Filler
 from ...calling.hints import Hints, likely_widths
 from ...tracing.borrow import Borrowed
 from ...tracing.ops import REFUSALS, Widen, invoke_users_code, leaves
@@ -20,7 +21,7 @@ from . import names
 from .at_once import AtOnce
 from .cache import Form, empty_cache, resets, set_up_cache
 from .cache_search import position_choices
-from .passes import same
+from .passes import Passes, same
 
 BATCH, LENGTH = 2, 3
 Extras = dict[str, Callable[[Tensor], Any]]  # further arguments, each made from the input
@@ -212,3 +213,26 @@ def _keeps_state(borrowed: Borrowed, x: Tensor) -> bool:
     except REFUSALS:
         return True
     return not torch.equal(once, twice)
+
+
+def passes_of(borrowed: Borrowed, convention: Convention, hints: Hints) -> Passes:
+    if "value" in convention.widths:  # a cache serves self-attention
+        convention = convention.renamed({"memory": "x", "value": "x"})
+    if not isinstance(hints.call, FullPass | Inner):
+        return Passes(borrowed, convention, convention)
+    parameters = names.named_parameters(borrowed.module.forward)
+    direct = replace(convention, function=borrowed.module, parameters=parameters)
+    if isinstance(hints.call, Inner):
+        inner = replace(convention, function=hints.call.network)
+        return Passes(borrowed, convention, inner, replace(direct, arguments={next(iter(parameters)): "x"}))
+    direct = direct.given({name: Filler(make) for name, make in block_masks(borrowed.module).items()})
+    return Passes(borrowed, convention, direct, singly=hints.call.singly)
+
+
+def from_a_prompt(passes: Passes) -> Passes:
+    """A decoder that may be given a source of vectors generates without one."""
+    whole = passes.whole
+    sources = [name for name, stream in whole.streams.items() if stream == "memory"]
+    if not sources or "memory" in whole.tokens or any(map(whole.is_required, sources)):
+        return passes
+    return replace(passes, whole=whole.without("memory"), direct=passes.direct.without("memory"), left_source=True)

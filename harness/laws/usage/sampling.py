@@ -1,8 +1,8 @@
-"""Temperature, top-k, top-p and the repetition penalty give exactly the distribution that they define."""
+"""The distribution that a loop draws its first token from, and what can be wrong with it."""
 
 import contextlib
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -10,14 +10,12 @@ from torch import Tensor
 
 from ...core.causes import Cause
 from ...core.clause import NotRun
-from ...core.usage import Rule, Trial
 from ...tracing.ops import REFUSALS
 from .generation import Generation
-from .loop import Option
+from .loop import Loop, Option
 from .passes import same
 from .script import Scripted
 
-HEAT, K, PENALTY = 0.7, 3, 1.5
 DEFINED = "It should draw from softmax(logits / temperature)"
 
 NOT_SOFTMAX = Cause(
@@ -79,29 +77,27 @@ class Drawn:
     logits: Tensor  # [row, word], from the full pass
     shares: Tensor  # of the draw, in descending order
     tokens: list[int]  # what it appended, when each row's second likeliest entry was drawn
+    greedy: Mapping[Option, Any] = field(default_factory=dict)  # the options under which it should not sample
 
     def follows(self, logits: Tensor) -> bool:
         return same(self.shares, _descending(logits.softmax(-1), self.shares.shape[1]))
 
-    def of(self, generation: Generation) -> "Drawn":
-        return self if generation is self.generation else _drawn(generation, generation.logits(generation.case()), {})
+    @property
+    def loop(self) -> Loop:
+        return self.generation.loop
+
+    def row_by_row(self) -> "Drawn":
+        generation = self.generation.row_by_row()
+        return replace(_drawn(generation, generation.logits(generation.case()), {}), greedy=self.greedy)
 
     def again(self, options: Mapping[Option, Any]) -> "Drawn":
         return _drawn(self.generation, self.logits, options)
 
-    def judged(self, logits: Tensor, cause: Cause, setting: str, rivals: Mapping[str, Tensor]) -> Trial:
-        expected = _descending(logits.softmax(-1), self.shares.shape[1])
-        if not self.follows(logits):
-            row = int((self.shares - expected).abs().amax(1).argmax())
-            evidence = f"{setting}, the largest shares are {_shown(self.shares[row])}, not {_shown(expected[row])}."
-            detail = next((detail for detail, rival in rivals.items() if self.follows(rival)), "")
-            return Trial(self.shares, expected, self.generation.fault(cause, evidence, detail))
-        order = logits.argsort(dim=-1, descending=True)
-        wanted = torch.where(expected[:, 1] > 1e-9, order[:, 1], order[:, 0])
-        if self.tokens != wanted.tolist():
-            evidence = f"{setting}, the tokens {wanted.tolist()} are drawn, and it appends {self.tokens}."
-            return Trial(torch.tensor(self.tokens), wanted, self.generation.fault(UNSORTED, evidence))
-        return Trial(self.shares, expected)
+    def beside(self, logits: Tensor) -> str:
+        """In the row where it is furthest from their softmax."""
+        due = _descending(logits.softmax(-1), self.shares.shape[1])
+        row = int((self.shares - due).abs().amax(1).argmax())
+        return f"the largest shares are {_shown(self.shares[row])}, not {_shown(due[row])}."
 
 
 def _drawn(generation: Generation, logits: Tensor, options: Mapping[Option, Any]) -> Drawn:
@@ -127,107 +123,8 @@ def plain_draw(generation: Generation) -> Drawn:
         with contextlib.suppress(*REFUSALS):
             draws.append(draw := _drawn(replace(generation, loop=loop), logits, {}))
             if draw.follows(draw.logits) or draw.follows(draw.logits.softmax(-1)):
-                return draw
+                return replace(draw, greedy=generation.loop.given)
     raise NotRun("it draws from a distribution of its own" if draws else "no draw through `multinomial` was seen")
-
-
-def softmax(plain: Drawn, greedy: Mapping[Option, Any]) -> Trial:
-    """`greedy` holds the options under which it should not sample."""
-    rivals = {"a softmax of probabilities": plain.logits.softmax(-1)}
-    trial = plain.judged(plain.logits, NOT_SOFTMAX, "with every option neutral", rivals)
-    with contextlib.suppress(NotRun):  # no draw is what it should be
-        if greedy and not trial.fault and (draw := plain.again(greedy)).follows(plain.logits):
-            setting = " and ".join(f"{plain.generation.needs(option)}={value}" for option, value in greedy.items())
-            return draw.judged(top_k(plain.logits, 1), NOT_GREEDY, f"with {setting}", {})
-    return trial
-
-
-def temperature(plain: Drawn) -> Trial:
-    name, logits = plain.generation.needs(Option.TEMPERATURE), plain.logits
-    rivals = {
-        "has no effect": logits,
-        "multiplies the logits": logits * HEAT,
-        "is applied twice": logits / HEAT**2,
-        "is applied to probabilities": logits.softmax(-1) / HEAT,
-    }
-    trial = plain.again({Option.TEMPERATURE: HEAT}).judged(logits / HEAT, TEMPERATURE, f"with {name}={HEAT}", rivals)
-    return replace(trial, passed=(name,))
-
-
-def top_k_trial(plain: Drawn) -> Trial:
-    name = plain.generation.needs(Option.TOP_K)
-    heat = HEAT if Option.TEMPERATURE in plain.generation.loop.options else 1.0
-    draw, logits = plain.again({Option.TOP_K: K, Option.TEMPERATURE: heat}), plain.logits / heat
-    if not draw.follows(top_k(logits, K)) and heat != 1 and temperature(plain).fault:
-        draw, logits = plain.again({Option.TOP_K: K}), plain.logits
-    rivals = {
-        "has no effect": logits,
-        f"keeps {K - 1} tokens for k = {K}": top_k(logits, K - 1),
-        f"keeps {K + 1} tokens for k = {K}": top_k(logits, K + 1),
-        "drops the k likeliest tokens": logits.masked_fill(top_k(logits, K).isfinite(), -torch.inf),
-        "ignores the temperature": top_k(plain.logits, K),
-        "takes a second softmax": top_k(logits.softmax(-1), K),
-    }
-    return replace(draw.judged(top_k(logits, K), TOP_K, f"with {name}={K}", rivals), passed=(name,))
-
-
-def top_p_trial(plain: Drawn) -> Trial:
-    name, logits = plain.generation.needs(Option.TOP_P), plain.logits
-    p = round(float(plain.shares[0, :2].sum() + plain.shares[0, 2] / 2), 3)  # in the first row, the third crosses it
-    kept = top_p(logits, p).isfinite().sum(-1, keepdim=True)
-    rivals = {
-        "has no effect": logits,
-        "drops the token that crosses p": top_k(logits, (kept - 1).clamp(min=1)),
-        "keeps one token too many": top_k(logits, kept + 1),
-        "keeps only the likeliest token": top_k(logits, 1),
-        "keeps a share of 1 - p": top_p(logits, 1 - p),
-    }
-    trial = plain.again({Option.TOP_P: p}).judged(top_p(logits, p), TOP_P, f"with {name}={p}", rivals)
-    return replace(trial, passed=(name,))
-
-
-def min_p_trial(plain: Drawn) -> Trial:
-    name, logits = plain.generation.needs(Option.MIN_P), plain.logits
-    p = round(float(plain.shares[0, 2:4].mean() / plain.shares[0, 0]), 4)  # in the first row, three are kept
-    shares = logits.softmax(-1)
-    rivals = {"has no effect": logits, "is not scaled by the largest share": top_k(logits, (shares >= p).sum(-1, True))}
-    kept = logits.masked_fill(shares < p * shares.amax(-1, True), -torch.inf)
-    return replace(plain.again({Option.MIN_P: p}).judged(kept, MIN_P, f"with {name}={p}", rivals), passed=(name,))
-
-
-def penalty(plain: Drawn) -> Trial:
-    """Only the known slips are blamed, as a penalty may also subtract, or leave the prompt out."""
-    generation, rows = plain.generation, len(plain.logits)
-    name, case = generation.needs(Option.PENALTY), generation.case()
-    with Scripted(generation.head, generation.script):
-        logits = generation.passes.full(generation.passes.causal(case))[:rows, -1]
-    seen = torch.zeros_like(logits, dtype=torch.bool).scatter(1, case.x[:rows], True)
-    divided = torch.where(seen, logits / PENALTY, logits)
-    defined = torch.where(seen & (logits < 0), logits * PENALTY, divided)
-    draw, rivals = plain.again({Option.PENALTY: PENALTY}), {}
-    if draw.follows(logits) and _later_draws(generation, PENALTY) == _later_draws(generation, 1.0):
-        rivals = {"has no effect": logits}
-    elif not (draw.follows(defined) or draw.follows(divided)):
-        raise NotRun("it follows a formula of its own")
-    return replace(draw.judged(defined, REPETITION, f"with {name}={PENALTY}", rivals), passed=(name,))
-
-
-def _later_draws(generation: Generation, penalty: float) -> list[list[list[float]]]:
-    """Once it has generated tokens of its own to penalise."""
-    generation.passes.borrowed.reset()
-    with Scripted(generation.head, generation.script) as scripted:
-        generation.loop(generation.case(), 4, {Option.PENALTY: penalty})
-    return [each.tolist() for each in scripted.draws]
-
-
-def top_k(logits: Tensor, k: int | Tensor) -> Tensor:
-    rank = logits.argsort(dim=-1, descending=True).argsort(-1)
-    return logits.masked_fill(rank >= k, -torch.inf)
-
-
-def top_p(logits: Tensor, p: float) -> Tensor:
-    shares = _descending(logits.softmax(-1), logits.shape[1])
-    return top_k(logits, (shares.cumsum(-1) - shares < p).sum(-1, keepdim=True))
 
 
 def _descending(shares: Tensor, width: int) -> Tensor:
@@ -237,12 +134,3 @@ def _descending(shares: Tensor, width: int) -> Tensor:
 
 def _shown(shares: Tensor) -> list[float]:
     return [round(share, 3) for share in shares[:8].tolist() if share > 5e-4]
-
-
-TRIALS = {
-    Rule.TEMPERATURE: temperature,
-    Rule.TOP_K: top_k_trial,
-    Rule.TOP_P: top_p_trial,
-    Rule.MIN_P: min_p_trial,
-    Rule.PENALTY: penalty,
-}

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...core.case import Case
 from ...core.clause import NotRun
 from ...tracing.interceptor import Interceptor, Op
 from ...tracing.ops import leaves
@@ -83,6 +84,10 @@ class Scripted(Interceptor):
         self.passes += 1
         self.after_pass()
         return self.script(result) if self.script else result
+
+    def has_run_away(self, case: Case, limit: int) -> bool:
+        """Row by row, a loop that keeps its limit would have made fewer passes."""
+        return self.passes > len(case.x) * (limit + case.sizes.length + 1)
 
     def _draw(self, weights: Tensor, drawn: Tensor, is_race: bool) -> Tensor:
         self._racing = False

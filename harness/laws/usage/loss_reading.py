@@ -1,20 +1,17 @@
-"""The loss is the mean cross-entropy of each logit against the token that it predicts.
-
-Across label draws, the loss is a line in the right cross-entropy. Smoothing and sums change that line's slope, and an
-auxiliary term its intercept, so the pairing of logits and labels is found whatever else the loss holds.
-"""
+"""Find the formula that a loss follows: which logits meet which labels, and the slips that are known."""
 
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from ...calling.hints import Hints
 from ...core.case import Case
 from ...core.causes import Cause, Finding
 from ...core.clause import NotRun
-from ...core.usage import Trial
 from ...tracing.ops import REFUSALS
 from .generation import log_probabilities
 from .loss import Loss
@@ -61,36 +58,38 @@ class Reading:
         return f"loss: {', '.join(parts)}"
 
 
-def sample(loss: Loss, words: int) -> tuple[Case, list[Tensor]]:
-    """A case, and draws of labels."""
-    passes = loss.passes
-    case = passes.case(passes.whole.sizes.length)
-    draws = [passes.case(case.sizes.length, seed).x % words for seed in range(1, DRAWS + 1)]
-    return case, draws if loss.argument else [case.x]
+@dataclass(frozen=True)
+class Scored:
+    """A loss as the clauses get it."""
+
+    loss: Loss
+    hints: Hints
+
+    @cached_property
+    def logits(self) -> Tensor:
+        passes = self.loss.passes
+        output = passes.full(passes.case(passes.whole.sizes.length))
+        if "x" not in passes.whole.tokens or output.shape[1] != passes.whole.sizes.length:
+            raise NotRun("it has no logits for each position of token ids")
+        return output
+
+    @cached_property
+    def sample(self) -> tuple[Case, list[Tensor]]:
+        """The case of those logits, and draws of labels."""
+        passes, words = self.loss.passes, self.logits.shape[-1]
+        case = passes.case(passes.whole.sizes.length)
+        draws = [passes.case(case.sizes.length, seed).x % words for seed in range(1, DRAWS + 1)]
+        return case, draws if self.loss.argument else [case.x]
+
+    @cached_property
+    def reading(self) -> Reading:
+        case, draws = self.sample
+        if not (fit := first_fit(torch.stack([self.loss(case, labels) for labels in draws]), self.logits, draws)):
+            raise NotRun("it is no cross-entropy of the logits that it returns")
+        return fit[0]
 
 
-def loss_trial(loss: Loss) -> tuple[Trial, Reading]:
-    length = loss.passes.whole.sizes.length
-    output = loss.passes.full(loss.passes.case(length))
-    if "x" not in loss.passes.whole.tokens or output.shape[1] != length:
-        raise NotRun("it has no logits for each position of token ids")
-    case, draws = sample(loss, output.shape[-1])
-    values = torch.stack([loss(case, labels) for labels in draws])
-    right = log_probabilities(output)
-    if not (fit := _read(values, output, draws)):
-        return Trial(values, _means(right, draws, 1), _measured_fault(loss, case, right, draws[0])), Reading(right, 1)
-    reading, slip = fit
-    slip = slip or _pairing_fault(loss, case, reading, draws[0])
-    if not slip:
-        expected = reading.slope * _means(right, draws, reading.shift) + reading.intercept
-        return Trial(values, expected, None, str(reading), loss.arguments), reading
-    cause, detail = slip
-    shift = int(reading.shift != 1) if cause is SHIFT else reading.shift
-    evidence = f"Confirmed: that formula reproduces the loss, {values[0]:.4f}."
-    return Trial(values, _means(right, draws, shift), loss.fault(cause, evidence, detail)), reading
-
-
-def _read(values: Tensor, output: Tensor, draws: list[Tensor]) -> tuple[Reading, Slip | None] | None:
+def first_fit(values: Tensor, output: Tensor, draws: list[Tensor]) -> tuple[Reading, Slip | None] | None:
     """The first formula that fits, and the slip that it stands for."""
     for (scores, cause, detail), shift in itertools.product(_rivals(output, log_probabilities(output)), (1, 0, 2, -1)):
         reading = _fitted(values, scores, draws, shift)
@@ -100,7 +99,7 @@ def _read(values: Tensor, output: Tensor, draws: list[Tensor]) -> tuple[Reading,
     return None
 
 
-def _measured_fault(loss: Loss, case: Case, scores: Tensor, labels: Tensor) -> Finding:
+def measured_fault(loss: Loss, case: Case, scores: Tensor, labels: Tensor) -> Finding:
     pairs = pairs_of(loss, case, scores, labels) if loss.argument else None
     if not pairs or is_aligned(pairs):
         raise NotRun("it is no cross-entropy of the logits that it returns, and no known slip explains it")
@@ -143,7 +142,7 @@ def _fitted(values: Tensor, scores: Tensor, draws: list[Tensor], shift: int) -> 
     return Reading(scores, shift, slope, float(values[0] - slope * means[0])) if is_line else None
 
 
-def _pairing_fault(loss: Loss, case: Case, reading: Reading, labels: Tensor) -> Slip | None:
+def pairing_slip(loss: Loss, case: Case, reading: Reading, labels: Tensor) -> Slip | None:
     made_inside = _input_shift(loss, case, labels)
     ahead = reading.shift + (made_inside or 0)
     if ahead not in (0, 1) or (ahead == 0 and (not loss.argument or made_inside is not None)):
