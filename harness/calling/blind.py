@@ -42,11 +42,6 @@ class Blind:
                 convention = convention.given({name: channel})
         return convention
 
-    def keeps_rows_apart(self, convention: Convention) -> bool:
-        """As under the right layout they are."""
-        first_row = torch.arange(convention.sizes.batch)[:, None] == 0
-        return self._moves(convention, convention.case(), "x", first_row, first_row) is False
-
     def _takes_all(self, convention: Convention) -> bool:
         """Some modules take one mask in two spellings, and refuse both at once."""
         self.borrowed.reset()

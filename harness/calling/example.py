@@ -15,6 +15,7 @@ from ..tracing.copies import wide
 from ..tracing.ops import REFUSALS, Widen, invoke_users_code, leaves, mapped
 from ..tracing.private import version_of
 from .names import IS_CONDITION
+from .rows import keeps_rows_apart
 from .search import signature_of
 
 ROWS = 3
@@ -79,7 +80,7 @@ def example_of(borrowed: Borrowed, function: Callable[..., Any], given: tuple[An
     if not (held and _results(borrowed, whole, Case(whole.tensors))):
         raise TypeError("it takes no tensor, or returns no float tensor")
     layouts = list(_layouts(borrowed, whole))
-    return next((each for each in layouts if _keeps_rows_apart(borrowed, each)), [*layouts, whole][0])
+    return next((each for each in layouts if keeps_rows_apart(borrowed, each, each.case())), [*layouts, whole][0])
 
 
 def _layouts(borrowed: Borrowed, whole: Example) -> Iterator[Example]:
@@ -105,13 +106,6 @@ def _with_output_axis(borrowed: Borrowed, example: Example) -> Example | None:
             if len(grown) == 1 and other.shape[grown[0]] == ROWS:
                 return replace(example, output_axis=grown[0], pick=pick)
     return None
-
-
-def _keeps_rows_apart(borrowed: Borrowed, example: Example) -> bool:
-    case = example.case()
-    outputs = [_results(borrowed, example, each)[example.pick] for each in (case, case.rows([ROWS - 1] * 2))]
-    last, alone = (each.movedim(example.output_axis or 0, 0)[-1] for each in outputs)
-    return torch.allclose(last, alone, 1e-7, 1e-9, equal_nan=True)
 
 
 def _results(borrowed: Borrowed, example: Example, case: Case) -> list[Tensor]:

@@ -10,6 +10,7 @@ import pytest
 from typer.testing import CliRunner
 
 from transformer_spec.cli import app
+from transformer_spec.impl.demo.cli import app as demo
 
 ROOT = Path(__file__).parents[2]
 WITH_EXAMPLES = [
@@ -23,6 +24,7 @@ WITH_EXAMPLES = [
     "porting",
     "refactor",
     "reports",
+    "translate",
     "usage",
     "watch",
 ]
@@ -52,7 +54,7 @@ def test_the_examples_run(page, capsys):
                 runpy.run_path(*arguments, run_name="__main__")
                 printed = capsys.readouterr().out
             else:
-                result = CliRunner().invoke(app, arguments)
+                result = CliRunner().invoke({"transformer-spec": app, "transformer-demo": demo}[program], arguments)
                 assert result.exit_code == bool(re.search(r" deviates | differs |Fix: |\.py:\d+: ", shown)), (
                     result.output
                 )

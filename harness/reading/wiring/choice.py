@@ -4,10 +4,10 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ...calling.blind import Blind
 from ...calling.calls import find_calls, makes_up_ids, runs
 from ...calling.convention import BATCH_FIRST, SEQUENCE_FIRST, Convention
 from ...calling.hints import Hints
+from ...calling.rows import keeps_rows_apart
 from ...core.causes import UNEXPLAINED
 from ...tracing.borrow import Borrowed
 from ...tracing.ops import REFUSALS
@@ -41,7 +41,8 @@ def _best_of(borrowed: Borrowed, conventions: list[Convention], hints: Hints) ->
     if not all(
         reading.is_whole for reading in readings
     ):  # under a wrong layout, an unknown design may look like a fault
-        readings = [each for each in readings if Blind(borrowed, None).keeps_rows_apart(each.convention)] or readings
+        apart = [each for each in readings if keeps_rows_apart(borrowed, each.convention, each.convention.case())]
+        readings = apart or readings
     best = min(readings, key=lambda reading: _doubts(reading, hints))
     for plainer in _without_optional_inputs(best.convention) if not best.is_whole or WRONG_INPUT in best.faults else ():
         with contextlib.suppress(*REFUSALS):
