@@ -93,7 +93,8 @@ class Convention:
         arguments = {name: each for name, each in self.arguments.items() if each != stream and name not in masks}
         widths = {other: width for other, width in self.widths.items() if other != stream}
         shapes = {other: shape for other, shape in self.shapes.items() if other != stream}
-        return replace(self, arguments=arguments, widths=widths, shapes=shapes)
+        tokens = tuple(other for other in self.tokens if other != stream)
+        return replace(self, arguments=arguments, widths=widths, shapes=shapes, tokens=tokens)
 
     def at_length(self, stream: str, length: int) -> "Convention":
         """For a stream of a fixed shape, once it is known how many positions the module makes of it."""

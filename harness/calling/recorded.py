@@ -19,6 +19,7 @@ from .hints import likely_widths
 from .search import signature_of
 
 IS_MASK = re.compile("mask").search
+IS_CACHE = re.compile(r"(kv_)?cache(_params)?|(layer_)?past(_key_values?|_kv)?").fullmatch
 MANY = 300  # positions, from which two rows must do
 
 
@@ -43,7 +44,7 @@ class Axes:
 
 def recorded_calls(borrowed: Borrowed, given: tuple[Any, Any]) -> list[Convention]:
     """Each way to read the call: with or without a memory to attend to, and with the features last or first."""
-    example = _without_padding(borrowed, given)
+    example = _without_padding(borrowed, _without_cache(borrowed, given))
     if not example.axes:
         raise ValueError("no axis of its input could be found to hold the rows")
     others = [name for name in example.axes if name != "x" and _is_sequence(example.tensors[name])]
@@ -52,6 +53,16 @@ def recorded_calls(borrowed: Borrowed, given: tuple[Any, Any]) -> list[Conventio
         for own in _axes(borrowed, example, "x")
         for memory in [*({"memory": (name, _axes(borrowed, example, name)[0])} for name in others), {}]
     ]
+
+
+def _without_cache(borrowed: Borrowed, given: tuple[Any, Any]) -> tuple[Any, Any]:
+    """Each call would leave its state in it for the next."""
+    args, kwargs = given
+    names = [*signature_of(borrowed.module), *[""] * len(args)]
+    return (
+        tuple(None if IS_CACHE(name) else each for name, each in zip(names, args, strict=False)),
+        {name: None if IS_CACHE(name) else each for name, each in kwargs.items()},
+    )
 
 
 def _without_padding(borrowed: Borrowed, given: tuple[Any, Any]) -> Example:

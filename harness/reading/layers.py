@@ -20,6 +20,7 @@ from .parameters import never_ran
 from .parts.attention.planes import MOST_PREFIX
 from .parts.norm.cut import STATISTICS, WHOLE_NORMS
 from .parts.projection import is_weighted
+from .wiring.ends import overlaps
 
 ROWS = 2
 TORCHS_OWN = "multi_head_attention_forward"
@@ -167,8 +168,7 @@ def _lacks_positions(layer: Layer, inside: set[Node]) -> bool:
     is_embedded = any(each.weighty for node in front for each in node.parents)
     if not is_embedded or not inside.isdisjoint(front):
         return False
-    convolutions = [node for node in front if node.op.startswith("conv")]
-    if any(node.args[1].value.shape[2:] != tuple(node.argument(3, "stride", ())) for node in convolutions):
+    if any(map(overlaps, front)):
         return False
     tables = [each.value for node in front if node.op == "add" for each in node.parents if _is_a_table(each)]
     return not any(_tells_apart(table, layer.start.size // ROWS) for table in tables)

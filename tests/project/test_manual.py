@@ -55,9 +55,8 @@ def test_the_examples_run(page, capsys):
                 printed = capsys.readouterr().out
             else:
                 result = CliRunner().invoke({"transformer-spec": app, "transformer-demo": demo}[program], arguments)
-                assert result.exit_code == bool(re.search(r" deviates | differs |Fix: |\.py:\d+: ", shown)), (
-                    result.output
-                )
+                shows_a_fault = re.search(r" deviates | differs |Fix: |\.py:\d+: ", shown) and arguments[0] != "explain"
+                assert result.exit_code == bool(shows_a_fault), result.output
                 printed = result.output
             assert shown.strip() in printed
 

@@ -94,9 +94,15 @@ def _puts_features_last(node: Node) -> bool:
 def is_cut_into_patches(front: Front) -> bool:
     """With no positions added before they are a sequence, and no overlap that would tell of their places."""
     steps = ancestors([front.words], lambda node: bool(node.streams))
-    convolutions = [node for node in steps if node.op.startswith("conv")]
-    apart = all(node.args[1].value.shape[2:] == tuple(node.argument(3, "stride", ())) for node in convolutions)
-    return apart and not any(map(_adds_table, steps))
+    return not any(overlaps(node) or _adds_table(node) for node in steps)
+
+
+def overlaps(node: Node) -> bool:
+    """Whether it is a convolution whose patches do."""
+    if not node.op.startswith("conv"):
+        return False
+    kernel, stride = node.argument(1, "weight").value.shape[2:], node.argument(3, "stride", 1)
+    return bool(kernel != (tuple(stride) if isinstance(stride, tuple | list) else (stride,) * len(kernel)))
 
 
 def _adds_table(node: Node) -> bool:
