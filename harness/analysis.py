@@ -9,6 +9,7 @@ from .calling.hints import Hints, stated_pad_ids
 from .core.causes import Finding
 from .core.evidence import Evidence
 from .core.usage import Usage
+from .laws.behaviour import random_picks
 from .laws.depth import confirm_depth
 from .laws.usage.prepare import prepared
 from .reading.conditions.run import stress
@@ -42,9 +43,10 @@ def understood(borrowed: Borrowed, hints: Hints, progress: Callable[[str], objec
     borrowed.randomise(0)
     hints = prepared(borrowed, with_halves_joined(borrowed.module, hints))
     reading = _reading(borrowed, hints)
-    if not is_worth_probing(reading):
+    picks = tuple(random_picks(reading.whole))
+    if picks or not is_worth_probing(reading):
         confirm_depth(borrowed, reading.convention, [])
-        return Analysis(borrowed, hints, reading, tuple(reading.findings))
+        return Analysis(borrowed, hints, reading, picks or tuple(reading.findings))
 
     progress("probing the masks")
     masks = read_masks(borrowed, reading, stated_pad_ids(borrowed.module, hints), hints.heads)

@@ -24,6 +24,7 @@ from .judging.kernels_within import joined, judge_function, kernels_in
 from .judging.layers import by_layers, is_unread, with_towers
 from .judging.usage import with_usage
 from .judging.verdict import judge, judge_alone, judge_given, judge_uncallable, unread, waive, with_laws, with_repeats
+from .laws.behaviour import PICKS_AT_RANDOM
 from .reading.alone.read import read_alone
 from .reading.layers import Layer, Survey, survey
 from .reports.report import Report
@@ -125,7 +126,7 @@ class _Job:
         with borrow(module, stacks=stacks) as borrowed:
             whole = self._whole(borrowed)
             is_open = is_unread(whole) or (hints.example and whole.verdict == "unchecked")
-            if hints.recorded or not is_open:
+            if hints.recorded or not is_open or any(each.cause is PICKS_AT_RANDOM for each in whole.findings):
                 return whole
             borrowed.randomise(0)
             if not (example := example_for(borrowed, hints)):

@@ -8,11 +8,13 @@ from ..core.case import Case
 from ..core.causes import Cause, Finding, Place
 from ..core.compare import EXACT, difference
 from ..tracing.borrow import Borrowed
-from ..tracing.graph import Node, ancestors
+from ..tracing.graph import Node, ancestors, descendants
 from ..tracing.interceptor import in_place
-from ..tracing.ops import REFUSALS, describe, place_of
+from ..tracing.ops import KEEPS_VALUES, REFUSALS, describe, place_of
 from ..tracing.steady import RANDOM
 from ..tracing.trace import Call, Trace, traced
+
+SORTS = "argsort", "sort", "topk"
 
 IN_EVAL = Cause(
     "dropout.in-eval",
@@ -20,6 +22,14 @@ IN_EVAL = Cause(
     "It should act in training only.",
     "Pass `training=self.training` to `F.dropout`, and build `nn.Dropout` in `__init__`.",
     explains=("unexplained", "unchecked.unreadable", "unchecked.other-design"),
+)
+PICKS_AT_RANDOM = Cause(
+    "unchecked.random",
+    "It picks positions at random, in eval mode too, so no two calls can be compared.",
+    "That may be meant, as in a masked autoencoder.",
+    "Check the part that follows the choice, or pass an `example=` that fixes it.",
+    "note",
+    blocks=True,
 )
 STATE = Cause(
     "call.state-kept",
@@ -61,6 +71,14 @@ def seeded(borrowed: Borrowed, call: Call, case: Case, seed: int = 0, fresh: boo
 def draws(trace: Trace) -> list[Node]:
     """Random numbers that the module draws by hand and that reach the output. What our own call draws has no place."""
     return [node for node in ancestors([trace.output]) if node.op in RANDOM and node.place != Place()]
+
+
+def random_picks(trace: Trace) -> Iterator[Finding]:
+    """Draws that become indices. Those of a dropout become factors."""
+    for draw in draws(trace):
+        made = descendants([draw], lambda node: node.op in RANDOM | KEEPS_VALUES)
+        if draw.op in ("multinomial", "randperm") or any(each.op in SORTS for node in made for each in node.children):
+            yield PICKS_AT_RANDOM.seen("", "", [draw.place])
 
 
 def dropout_in_eval(trace: Trace) -> Iterator[Finding]:

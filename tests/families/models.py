@@ -15,13 +15,14 @@ class Attention(nn.Module):
     def __init__(self, width=WIDTH):
         super().__init__()
         self.q, self.k, self.v, self.out = (nn.Linear(width, width) for _ in range(4))
+        self.rescale = 1.0  # as in diffusers, where it stands between the projection and a gate
 
     def forward(self, queries, keys=None, values=None, bias=None, turn=lambda x: x, scale=None):
         keys = queries if keys is None else keys
         inputs = zip((self.q, self.k, self.v), (queries, keys, keys if values is None else values), strict=True)
         q, k, v = (project(x).unflatten(-1, (HEADS, -1)).transpose(1, 2) for project, x in inputs)
         heads = F.scaled_dot_product_attention(turn(q), turn(k), v, bias, scale=scale)
-        return self.out(heads.transpose(1, 2).flatten(2))
+        return self.out(heads.transpose(1, 2).flatten(2)) / self.rescale
 
 
 class Modulated(nn.Module):

@@ -1,7 +1,9 @@
 """Models that cannot be read in one piece are judged layer by layer."""
 
+import plain
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from families.models import WIDTH, Attention, Classifier, Conformer, Denoiser, Detector, Stages, feed_forward
@@ -104,3 +106,35 @@ class Recurrent(nn.Module):
 def test_a_recurrent_layer_in_chunks_equals_its_own_steps(forgets):
     report = check(Recurrent(forgets))
     assert [each.id for each in report.findings if each.severity == "fault"] == ["cache.differs"] * forgets, report
+
+
+class Branches(plain.Layer):
+    def __init__(self):
+        super().__init__()
+        self.twin = plain.Layer()
+
+    def forward(self, x):
+        x = x + sum(each.attention(each.a(x)) for each in (self, self.twin))
+        return x + sum(each.ff(each.b(x)) for each in (self, self.twin))
+
+
+class Masking(plain.Layer):
+    def forward(self, x):
+        kept = torch.rand(x.shape[:2]).argsort(1)[:, :4, None]
+        return super().forward(x.take_along_dim(kept, 1))
+
+
+class Stretched(plain.Words):
+    def forward(self, ids):
+        return self.words(ids) + F.interpolate(self.places.weight.T[None], ids.size(1), mode="linear").mT
+
+
+def with_stretched_positions():
+    model = plain.Model(plain.Layer)
+    model.words, model.head = Stretched(), nn.Linear(plain.D, 3)
+    return model
+
+
+@pytest.mark.parametrize("build", [Branches, Masking, with_stretched_positions])
+def test_what_released_models_do_on_purpose_is_not_blamed(build):
+    assert check(build()).verdict == "unchecked"

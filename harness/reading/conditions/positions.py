@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from ...core.case import Case, Condition
-from ...core.causes import Finding
+from ...core.causes import OTHER_DESIGN, Finding
 from ...core.subject import Subject
 from ...tracing.borrow import Borrowed
+from ...tracing.trace import traced
 from ..leaks import steadily
 from ..subject import widened
 from ..wiring.encodings import Encoding
@@ -29,7 +30,9 @@ def stress_positions(borrowed: Borrowed, encoding: Encoding, conditions: list[Co
         quiet = subject.case(2, condition.sizes).map_inputs(lambda x: x / max(abs(positions.scale), 1) / 4)
         outcome = try_under(borrowed, subject, partial(_expected, borrowed, encoding), condition, quiet)
         if outcome.error > TOLERANCE + 4 * positions.rounding and not (outcome.raised or outcome.is_random):
-            finding = departs(outcome, "the positions")
+            is_stretched = any(node.op == "interpolate" for node in traced(borrowed, encoding.call, quiet).nodes)
+            stretched = OTHER_DESIGN.seen("a table of positions that is stretched to each length")
+            finding = stretched if is_stretched else departs(outcome, "the positions")
             yield replace(finding, places=[positions.place], stages=["positions"], condition=condition)
             return
 

@@ -21,12 +21,16 @@ def with_gains_folded(trace: Trace) -> Trace:
     """In place: the product becomes a copy."""
     for product in (node for node in trace.nodes if node.op == "mul" and len(node.sources) == 1):
         gain, way = next((each for each in product.parents if each.weighty), None), product.sources
-        while way[0].op in KEEPS_VALUES and way[0].sources:
+        while _passes_a_gain_on(way[0]) and way[0].sources:
             way = [way[0].sources[0], *way]
         is_alone = all(len([each for each in node.children if each.is_real]) == 1 for node in way)
         if gain and gain.size > 1 and gain.size == gain.value.shape[-1] and way[0].op == "linear" and is_alone:
             _fold(way, gain, product)
     return trace
+
+
+def _passes_a_gain_on(node: Node) -> bool:
+    return node.op in KEEPS_VALUES or (node.op in ("mul", "div") and len(node.parents) == 1)
 
 
 def _fold(way: list[Node], gain: Node, product: Node) -> None:

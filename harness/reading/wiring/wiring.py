@@ -1,5 +1,6 @@
 """Give each part its role, and judge how the parts are connected."""
 
+import itertools
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -159,6 +160,8 @@ class _Reader:
             standard = STANDARD[side] * sorts.count(Sort.FF)
             if not standard or Counter(sorts) != Counter(standard):
                 raise Irregular(f"its sublayers are {', '.join(sort.value for sort in sorts[:9]) or 'missing'}")
+            if sorts != standard and any(itertools.starmap(self._are_branches, itertools.pairwise(sublayers))):
+                raise Irregular("several sublayers of one sort stand side by side")
             self.roles |= roles_of(side, sublayers, sorts)
             if sorts != standard:
                 order = ", ".join(sort.value for sort in sorts[:6])
@@ -172,6 +175,16 @@ class _Reader:
                 raise Irregular
         self.kind = "transformer" if len(sides) == 2 and two_inputs else next(iter(sides))
         return sides
+
+    def _are_branches(self, first: Part, second: Part) -> bool:
+        """Both read the same state of the main path, each through a norm or not."""
+
+        def state(stage: Part) -> Mix:
+            term, *others = self.graph.input(stage) or [""]
+            is_normed = isinstance(term, Part) and term.sort is Sort.NORM and not others
+            return self.graph.input(term if is_normed and isinstance(term, Part) else stage)
+
+        return first.sort is second.sort and alike(state(first), state(second))
 
     def _require_sums(self) -> None:
         broken = next((stage for stage, mixes in self.graph.inputs.items() if None in mixes), None)
