@@ -13,7 +13,7 @@ from .analysis import analyse
 from .calling.calls import Uncallable, materialised
 from .calling.hints import BadHint, Hints
 from .calling.kernel_search import takes_qkv
-from .core.causes import UNCALLABLE, UNREADABLE
+from .core.causes import OTHER_DESIGN, UNCALLABLE, UNREADABLE
 from .core.weights import members
 from .judging.aspects import never_ran
 from .judging.clauses import clauses as clauses
@@ -139,6 +139,8 @@ class _Job:
         return with_laws(whole, laws) if hints.example and whole.verdict == "unchecked" else whole
 
     def _layer(self, layer: Layer) -> Report:
+        if layer.is_joint:  # judged by one of its results, it would seem to waste the weights of the other
+            return unread(self.name, [OTHER_DESIGN.seen("layers over two streams", "", [defined_at(layer.module)])])
         return replace(self, hints=Hints(recorded=layer.call))._guarded(layer.module, [])
 
     def _whole(self, borrowed: Borrowed) -> Report:

@@ -65,6 +65,8 @@ def judge(name: str, analysis: Analysis, allowed: Collection[str], progress: Cal
     ]
     said += [f"longest input {analysis.longest}", *(f"not exercised: {what}" for what in untried)]
     reference = REFERENCES.get(subjects.layers.kind if subjects.layers else reading.kind or "", "torch.nn")
+    if analysis.causal and reference == REFERENCES["encoder"] and any(each.severity == "variant" for each in findings):
+        reference = "the decoder-only Transformer"  # torch has no such class, and nobody would call a Llama an encoder
     findings = [with_smallest_failure(finding, subjects.layers) for finding in findings]
     kind = reading.kind or ("model" if subjects.model else None)
     by_aspect = [*aspects(outcomes, findings, facts(analysis)), *[Aspect("Not tried", "", untried)] * bool(untried)]

@@ -40,6 +40,7 @@ class Layer:
     start: Node
     end: Node
     nodes: list[Node]
+    is_joint: bool  # whether it returns a second input in another state too
 
     @property
     def call(self) -> tuple[Any, Any]:
@@ -117,7 +118,10 @@ def survey(borrowed: Borrowed, example: Example) -> Survey:
         result = forward(*args, **kwargs)
         if (y := next((each for each in leaves(result) if each.shape == x.shape), None)) is not None:
             path = borrowed.paths[id(module)]
-            calls.append(Layer(module, path, given, start, recorder.node_of(y), recorder.nodes[first:]))
+            others = {each.shape for each in leaves((args, kwargs)) if each.ndim == 3 and each is not x}
+            made = (each for each in leaves(result) if each is not y and recorder.node_of(each).index >= first)
+            is_joint = any(each.shape in others for each in made)
+            calls.append(Layer(module, path, given, start, recorder.node_of(y), recorder.nodes[first:], is_joint))
         return result
 
     def call(case: Any) -> Tensor:

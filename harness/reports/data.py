@@ -50,6 +50,10 @@ def faults(report: Data) -> list[Data]:
     return [finding for finding in report["findings"] if finding["severity"] == "fault"]
 
 
+def is_harmless(finding: Data) -> bool:
+    return bool(finding["severity"] != "fault" and not finding["blocks"])
+
+
 def with_status(report: Data, status: str) -> list[Data]:
     return [outcome for outcome in report["clauses"] if outcome["status"] == status]
 

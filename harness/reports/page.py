@@ -23,6 +23,7 @@ TEMPLATES = Environment(
     lstrip_blocks=True,
 )
 TEMPLATES.globals.update(wording=wording, with_status=data.with_status, heat_maps=heat_maps, curves=curves)
+TEMPLATES.tests["harmless"] = data.is_harmless
 
 
 def whole(reports: Sequence[Data], marking: bool = False) -> str:

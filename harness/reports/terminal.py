@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 
-from .data import Data, own, with_status
+from .data import Data, is_harmless, own, with_status
 from .wording import brief, claim, rows, score, skipped, some, spots, tally, visible
 
 WIDTH = 120
@@ -40,7 +40,7 @@ def report(data: Data, width: int = WIDTH, verbose: bool = False) -> Text:
     blocks = [title]
     if data.get("error"):
         blocks.append(hanging("Error:", data["error"].splitlines(), width, style="yellow"))
-    designs = [] if verbose else [each for each in data["findings"] if _is_harmless(each)]
+    designs = [] if verbose else [each for each in data["findings"] if is_harmless(each)]
     for finding in (each for each in data["findings"] if each not in designs):
         style = COLOURS["unchecked" if finding["blocks"] else finding["severity"]]
         blocks.append(hanging(finding["id"], _finding(finding, verbose), width, column, style))
@@ -89,12 +89,8 @@ def _in_brief(harmless: Sequence[Data], width: int) -> Iterator[Text]:
         yield hanging("Notes", notes, width, ASPECTS, "dim")
 
 
-def _is_harmless(finding: Data) -> bool:
-    return bool(finding["severity"] != "fault" and not finding["blocks"])
-
-
 def _finding(finding: Data, verbose: bool) -> Iterator[str]:
-    harmless = _is_harmless(finding)
+    harmless = is_harmless(finding)
     yield f"{finding['severity'].capitalize()}: {finding['summary']}" if harmless else finding["summary"]
     if finding.get("same_as"):
         yield f"It is the same line as in {finding['same_as']}."

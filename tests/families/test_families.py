@@ -138,3 +138,38 @@ def with_stretched_positions():
 @pytest.mark.parametrize("build", [Branches, Masking, with_stretched_positions])
 def test_what_released_models_do_on_purpose_is_not_blamed(build):
     assert check(build()).verdict == "unchecked"
+
+
+class Joint(nn.Module):
+    """Two streams, each with weights of its own, meet in one attention."""
+
+    def __init__(self):
+        super().__init__()
+        self.sides = nn.ModuleList(plain.Layer() for _ in range(2))
+
+    def forward(self, x, text):
+        both = [*zip(self.sides, (x, text), strict=True)]
+        q, k, v = (
+            torch.cat([side.attention.heads(getattr(side.attention, name)(side.a(each))) for side, each in both], 2)
+            for name in "qkv"
+        )
+        mixed = F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2).split([x.size(1), text.size(1)], 1)
+        summed = [(side, each + side.attention.o(own)) for (side, each), own in zip(both, mixed, strict=True)]
+        return tuple(each + side.ff(side.b(each)) for side, each in summed)
+
+
+class TwoStreams(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.patches, self.layers = nn.Conv2d(3, plain.D, 3, 2), nn.ModuleList(Joint() for _ in range(2))
+
+    def forward(self, image, text):
+        x = self.patches(image).flatten(2).mT
+        for layer in self.layers:
+            x, text = layer(x, text)
+        return x.mT.unflatten(2, (3, 3)), text
+
+
+def test_joint_attention_is_unchecked_and_not_blamed():
+    report = check(TwoStreams(), example=((torch.randn(2, 3, 7, 7), torch.randn(2, 5, plain.D)), {}))
+    assert report.verdict == "unchecked", report
