@@ -139,7 +139,7 @@ class _Job:
         return with_laws(whole, laws) if hints.example and whole.verdict == "unchecked" else whole
 
     def _layer(self, layer: Layer) -> Report:
-        if layer.is_joint:  # judged by one of its results, it would seem to waste the weights of the other
+        if layer.is_joint:  # by one result alone, it would seem to waste the weights of the other stream
             return unread(self.name, [OTHER_DESIGN.seen("layers over two streams", "", [defined_at(layer.module)])])
         return replace(self, hints=Hints(recorded=layer.call))._guarded(layer.module, [])
 

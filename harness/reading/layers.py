@@ -40,7 +40,13 @@ class Layer:
     start: Node
     end: Node
     nodes: list[Node]
-    is_joint: bool  # whether it returns a second input in another state too
+
+    @property
+    def is_joint(self) -> bool:
+        """Whether it joins the positions of another input to its own."""
+        own = {*descendants([self.start])}
+        joins = (node.parents for node in self.nodes if node.op == "cat" and node in own)
+        return any(each.streams and each.value.ndim > 2 and each not in own for parts in joins for each in parts)
 
     @property
     def call(self) -> tuple[Any, Any]:
@@ -118,10 +124,7 @@ def survey(borrowed: Borrowed, example: Example) -> Survey:
         result = forward(*args, **kwargs)
         if (y := next((each for each in leaves(result) if each.shape == x.shape), None)) is not None:
             path = borrowed.paths[id(module)]
-            others = {each.shape for each in leaves((args, kwargs)) if each.ndim == 3 and each is not x}
-            made = (each for each in leaves(result) if each is not y and recorder.node_of(each).index >= first)
-            is_joint = any(each.shape in others for each in made)
-            calls.append(Layer(module, path, given, start, recorder.node_of(y), recorder.nodes[first:], is_joint))
+            calls.append(Layer(module, path, given, start, recorder.node_of(y), recorder.nodes[first:]))
         return result
 
     def call(case: Any) -> Tensor:

@@ -143,9 +143,11 @@ def test_what_released_models_do_on_purpose_is_not_blamed(build):
 class Joint(nn.Module):
     """Two streams, each with weights of its own, meet in one attention."""
 
-    def __init__(self):
+    def __init__(self, is_last):
         super().__init__()
-        self.sides = nn.ModuleList(plain.Layer() for _ in range(2))
+        self.sides, self.kept = nn.ModuleList(plain.Layer() for _ in range(2)), 1 if is_last else 2
+        if is_last:  # nothing reads the text after it
+            del self.sides[1].attention.o, self.sides[1].b, self.sides[1].ff
 
     def forward(self, x, text):
         both = [*zip(self.sides, (x, text), strict=True)]
@@ -154,20 +156,21 @@ class Joint(nn.Module):
             for name in "qkv"
         )
         mixed = F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2).split([x.size(1), text.size(1)], 1)
-        summed = [(side, each + side.attention.o(own)) for (side, each), own in zip(both, mixed, strict=True)]
+        summed = [
+            (side, each + side.attention.o(own)) for (side, each), own in zip(both[: self.kept], mixed, strict=False)
+        ]
         return tuple(each + side.ff(side.b(each)) for side, each in summed)
 
 
 class TwoStreams(nn.Module):
     def __init__(self):
         super().__init__()
-        self.patches, self.layers = nn.Conv2d(3, plain.D, 3, 2), nn.ModuleList(Joint() for _ in range(2))
+        self.patches, self.layers = nn.Conv2d(3, plain.D, 3, 2), nn.ModuleList([Joint(False), Joint(True)])
 
     def forward(self, image, text):
         x = self.patches(image).flatten(2).mT
-        for layer in self.layers:
-            x, text = layer(x, text)
-        return x.mT.unflatten(2, (3, 3)), text
+        (x,) = self.layers[1](*self.layers[0](x, text))
+        return x.mT.unflatten(2, (3, 3))
 
 
 def test_joint_attention_is_unchecked_and_not_blamed():
