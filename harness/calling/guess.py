@@ -1,6 +1,5 @@
 """One call for a model of images or vectors that takes further inputs: timesteps, labels, conditions or a text."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +14,6 @@ from .shapes import likely_shapes
 
 ROWS = 2
 MAP = 4, 5  # the sides of a backbone's result
-LARGEST = 3 * 512 * 512  # entries of one row
 FIRSTS = 2  # of the first inputs, those that get furthest are tried with all others
 RUNS = 10**9  # how far a call gets that runs
 
@@ -41,9 +39,7 @@ def guessed_example(
             return made.calls
         return RUNS
 
-    calls = [
-        [_noise(*shape), *options[:1] * further] for shape in shapes if further < 5 and math.prod(shape) <= LARGEST
-    ]
+    calls = [[_noise(*shape), *options[:1] * further] for shape in shapes if further < 5]
     reached = [(progress(args), args) for args in calls]
     for furthest, args in sorted(reached, key=lambda each: -each[0])[:FIRSTS]:
         for place in [*range(1, further + 1)] * (further + 1):  # an input may count only once another is right

@@ -12,6 +12,7 @@ CONVOLUTIONS = nn.Conv1d, nn.Conv2d
 POOLS = nn.AvgPool1d, nn.AvgPool2d, nn.MaxPool1d, nn.MaxPool2d
 STATES_SIZE = re.compile(r"im(g|age)|resolution|input_size|frames", re.I).search
 MOST_POSITIONS = 8192  # a longer table holds words
+MOST_PIXELS = 600 * 600  # hundreds of passes over a larger image would take many minutes
 LIMIT = 24  # shapes
 
 
@@ -19,7 +20,7 @@ def likely_shapes(module: nn.Module) -> list[tuple[int, ...]]:
     """Of one row of a batch, the likeliest first."""
     convolutions = [each for each in submodules(module) if isinstance(each, CONVOLUTIONS)]
     shapes = _for_convolutions(module, convolutions) if convolutions else _for_flattened_patches(module)
-    return list(dict.fromkeys(shapes))[:LIMIT]
+    return [each for each in dict.fromkeys(shapes) if math.prod(each[1:]) <= MOST_PIXELS][:LIMIT]
 
 
 def _for_convolutions(module: nn.Module, convolutions: list[nn.Conv1d | nn.Conv2d]) -> Iterator[tuple[int, ...]]:
