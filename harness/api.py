@@ -11,10 +11,8 @@ from . import runner
 from .reports.data import Data
 from .reports.report import Aspect, Report, Reports
 from .targets.build import build
-from .targets.checking import Run, check_target
+from .targets.checking import TIMEOUT, Run, check_target
 from .targets.narrow import narrowed
-
-TIMEOUT = 300  # seconds, as in the command
 
 
 def check(

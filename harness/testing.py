@@ -12,7 +12,7 @@ from .reports import terminal
 from .reports.data import ACCEPTED, Data, faults, own, worst
 from .reports.wording import visible
 from .targets.build import build
-from .targets.checking import Run, check_target, held_to
+from .targets.checking import TIMEOUT, Run, check_target, held_to
 
 VERDICT = "verdict"
 STATUSES = "failed", "passed", "not run"  # worst first
@@ -35,7 +35,7 @@ def as_tests(
         try:
             if target is None:
                 return [api.check(build(module, hints).module, **hints).to_dict()]
-            run = Run(hints, timeout or api.TIMEOUT)
+            run = Run(hints, timeout or TIMEOUT)
             return check_target(target, held_to(os.fspath(like), run) if like else run)
         except (Exception, SystemExit) as error:  # kept, or every test would try again
             return error

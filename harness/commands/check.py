@@ -11,7 +11,7 @@ from typer import Argument, Option
 from ..reports import terminal
 from ..reports.data import EXIT_CODES, Data, worst
 from ..reports.wording import rows
-from ..targets.checking import Run, check_all, held_to
+from ..targets.checking import TIMEOUT, Run, check_all, held_to
 from ..targets.errors import TargetError
 from ..targets.isolation import cores
 from ..targets.submissions import submissions
@@ -34,7 +34,8 @@ Feedback = Annotated[
 ]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the sheet that is there.", rich_help_panel=MARKING)]
 Timeout = Annotated[
-    int | None, Option(min=1, max=10**6, metavar="SECONDS", help="For each import and each module; 300 by default.")
+    int | None,
+    Option(min=1, max=10**6, metavar="SECONDS", help=f"For each import and each module; {TIMEOUT} by default."),
 ]
 Jobs = Annotated[
     int | None, Option(min=1, max=256, metavar="N", help="Targets at once. By default one for each core, up to 8.")
@@ -77,7 +78,8 @@ def check(
         project = settings()
         if not (targets := targets or project.targets):
             raise TargetError(f"Name a target, as in: check model.py. Or list `targets` under [{TABLE}].")
-        run = Run(project.hints_for(like or "", hints), timeout or project.timeout or 300, models_only, marking=marking)
+        seconds = timeout or project.timeout or TIMEOUT
+        run = Run(project.hints_for(like or "", hints), seconds, models_only, marking=marking)
         outputs.prepare()
         targets = submissions(targets, like, feedback, csv, html) if marking else targets
         run = held_to(like, run) if like else run

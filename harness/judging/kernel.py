@@ -1,8 +1,6 @@
 """Hold an attention function to the clauses of `spec/kernels/`."""
 
 import contextlib
-import io
-import warnings
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from typing import Any
@@ -16,6 +14,7 @@ from ..core.causes import Finding, Place, one_per_cause
 from ..core.clause import NotRun
 from ..laws.kernels import OWN_WINDOW, UNREAD, error_of, first_wrong, problems
 from ..reports.report import Aspect, Outcome, Report
+from ..tracing.borrow import quiet
 from ..tracing.ops import PRODUCTS, REFUSALS
 from ..tracing.standins import standing_in
 from ..tracing.trace import Recorder
@@ -31,12 +30,9 @@ LONG = 300
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """Silent, with the random state kept, and with NaN in memory that is not initialised."""
-    with contextlib.ExitStack() as stack:
+    with quiet(), standing_in(), contextlib.ExitStack() as stack:
         stack.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
         torch.set_deterministic_debug_mode("warn")
-        quiet = warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO())
-        for each in *quiet, torch.random.fork_rng([]), torch.inference_mode(False), torch.enable_grad(), standing_in():
-            stack.enter_context(each)
         yield
 
 

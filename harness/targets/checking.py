@@ -17,12 +17,8 @@ from .submissions import attempts, chosen, is_a_bundle, unpacked
 
 JOB = f"{__package__}.worker:check"
 NO_MODEL = "It defines no nn.Module class, and no function that looks like a part of a Transformer."
-PRIVATE = (
-    "optional",
-    "outline",
-    "standard",
-    "like",
-)  # keys that pass between the two halves, and are no part of a report
+PRIVATE = "optional", "outline", "standard", "like"  # keys that pass between the two halves, and are in no report
+TIMEOUT = 300  # seconds, by default
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,19 @@ USERS_DEFAULT: ContextVar[torch.dtype] = ContextVar("users_default_dtype")
 
 
 @contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """With gradients, and with torch's random state kept. A module that prints would do so hundreds of times."""
+    with (
+        torch.random.fork_rng([]),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        warnings.catch_warnings(action="ignore"),
+        contextlib.redirect_stdout(io.StringIO()),
+    ):
+        yield
+
+
+@contextlib.contextmanager
 def calm() -> Iterator[None]:
     """Float64, one code path, seeded and silent; afterwards torch's flags and every random state are as before."""
     with exclusive(), contextlib.ExitStack() as stack:
@@ -44,15 +57,7 @@ def calm() -> Iterator[None]:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
-        for context in (
-            _default_dtype(torch.float64),
-            torch.random.fork_rng([]),
-            reference_path(),
-            torch.inference_mode(False),
-            torch.enable_grad(),
-            warnings.catch_warnings(action="ignore"),
-            contextlib.redirect_stdout(io.StringIO()),  # a module that prints would do so hundreds of times
-        ):
+        for context in _default_dtype(torch.float64), reference_path(), quiet():
             stack.enter_context(context)
         torch.default_generator.manual_seed(0)
         random.seed(0)
