@@ -204,13 +204,13 @@ class Search:
             if isinstance(x, Tensor) and x.is_floating_point() and x.ndim > 2
         ]
         assignments = [streams for streams in self._assignments(anywhere=False) if len(streams) < 3]
+        many = too_many_for(self.module)
         for shape, streams in itertools.product(shown[:1] or likely_shapes(self.module), assignments):
             stream, tokens = ("memory", ("x",)) if len(streams) == 2 else ("x", ())
             arguments: dict[str, Source] = {**required, **self.fixed, **streams}
             convention = Convention(
                 self.function, self.parameters, arguments, {"x": FEW_IDS}, tokens, sizes=sizes, shapes={stream: shape}
             )
-            many = too_many_for(self.module)
             crops = many if self.hints.may_crop and math.prod(shape[1:]) >= many else 0
             yield replace(convention, crops=crops).at_length(stream, sizes.of(stream) + 12)
 

@@ -109,10 +109,6 @@ class Slot:
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
 
-def random_like(weight: Tensor, generator: torch.Generator) -> Tensor:
-    return _draw(weight, generator).to(weight)
-
-
 def _draw(weight: Tensor, generator: torch.Generator) -> Tensor:
     """A value of about unit gain that float32 holds exactly. Default initialisations hide swapped norms and biases.
 
