@@ -13,7 +13,7 @@ from .analysis import analyse
 from .calling.calls import Uncallable, materialised
 from .calling.hints import BadHint, Hints
 from .calling.kernel_search import takes_qkv
-from .core.causes import OTHER_DESIGN, UNCALLABLE, UNREADABLE
+from .core.causes import UNCALLABLE, UNREADABLE
 from .core.weights import members
 from .judging.aspects import never_ran
 from .judging.clauses import clauses as clauses
@@ -22,6 +22,7 @@ from .judging.given import example_for, given_subject
 from .judging.kernel import kernel_of
 from .judging.kernels_within import joined, judge_function, kernels_in
 from .judging.layers import by_layers, is_unread, with_towers
+from .judging.streams import judge_streams
 from .judging.usage import with_usage
 from .judging.verdict import judge, judge_alone, judge_given, judge_uncallable, unread, waive, with_laws, with_repeats
 from .laws.behaviour import PICKS_AT_RANDOM
@@ -139,9 +140,10 @@ class _Job:
         return with_laws(whole, laws) if hints.example and whole.verdict == "unchecked" else whole
 
     def _layer(self, layer: Layer) -> Report:
-        if layer.is_joint:  # by one result alone, it would seem to waste the weights of the other stream
-            return unread(self.name, [OTHER_DESIGN.seen("layers over two streams", "", [defined_at(layer.module)])])
-        return replace(self, hints=Hints(recorded=layer.call))._guarded(layer.module, [])
+        def read(call: tuple[Any, Any]) -> Report:
+            return replace(self, hints=Hints(recorded=call))._guarded(layer.module, [])
+
+        return judge_streams(self.name, layer, read) if layer.joins else read(layer.call)
 
     def _whole(self, borrowed: Borrowed) -> Report:
         if not (borrowed.stacks or self.hints.recorded) and (alone := read_alone(borrowed, self.hints)):

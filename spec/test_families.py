@@ -1,18 +1,23 @@
-"""Images, conditions and windows: what a diffusion Transformer or a Swin Transformer must do."""
+"""Images, sounds, conditions and windows: what Transformers of other families must do."""
 
+import contextlib
 import itertools
 import math
 from dataclasses import dataclass, replace
+from inspect import Parameter
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from transformer_spec.calling import names
 from transformer_spec.core.case import Case, Sizes
-from transformer_spec.core.clause import BLOCKS, MODULE, Broken, Need, NotRun, clause
-from transformer_spec.core.compare import EXACT, difference
+from transformer_spec.core.causes import OTHER_DESIGN
+from transformer_spec.core.clause import BLOCKS, MODULE, Broken, Need, NotRun, Undecided, clause
+from transformer_spec.core.compare import COARSE, EXACT, difference
 from transformer_spec.core.subject import Subject
 from transformer_spec.laws import families
+from transformer_spec.reading.masks.causes import UNREAD
 from transformer_spec.spec.subjects import build
 from transformer_spec.tracing.ops import REFUSALS, defined_at
 
@@ -80,7 +85,33 @@ def listener(shape, sizes, seed):
     return Listener(nn.Sequential(layer.module), "module", call, {"x": shape.width}, arguments={"lengths": "lengths"})
 
 
-SUBJECTS = {"windowed": windowed, "denoiser": denoiser, "listener": listener}
+def speech(shape, sizes, seed):
+    """Each position is a frame of samples, and its mask has an entry for each sample."""
+    layer, frames = build("encoder_layer", shape, sizes, seed), 8
+
+    def call(case, values=None):
+        padding = {"x": values["attention_mask"].view(len(case.x), frames, -1)[..., 0] == 0} if values else {}
+        return layer.call(Case({"x": case.x}, padding))
+
+    options = {"attention_mask": Parameter("attention_mask", Parameter.KEYWORD_ONLY, default=None)}
+    subject = Subject(nn.Sequential(layer.module), "module", call, {"x": shape.width}, sizes=Sizes(sizes.batch, frames))
+    return replace(subject, options=options, call_with=call, samples=(frames * shape.width,), device=layer.device)
+
+
+def two_streams(shape, sizes, seed):
+    """An image and a text, joined into one row."""
+    layer = build("encoder_layer", shape, sizes, seed)
+
+    def results(case):
+        both = torch.cat([case.inputs["memory"], case.x], 1)
+        return layer.call(Case({"x": both})).split([case.sizes.memory_length, case.sizes.length], 1)
+
+    widths = dict.fromkeys(("x", "memory"), shape.width)
+    subject = Subject(nn.Sequential(layer.module), "module", lambda case: results(case)[1], widths)
+    return replace(subject, results=results, joined=dict.fromkeys(widths, True), device=layer.device)
+
+
+SUBJECTS = {"windowed": windowed, "denoiser": denoiser, "listener": listener, "speech": speech, "joint": two_streams}
 
 
 @clause(
@@ -169,6 +200,79 @@ def test_what_lies_past_a_rows_length_reaches_none_of_its_outputs(subject, case)
         raise Broken(
             families.PADDING_SEEN.seen(f"`{subject.arguments[stream]}`", evidence, [defined_at(subject.module)])
         )
+
+
+@clause(
+    "mask.padded-samples-are-invisible",
+    source="Baevski et al., wav2vec 2.0 §2",
+    why="A norm over time reads the padding of a sound before any attention can hide it.",
+    met_in="masks.py:merge_masks",
+    kinds=MODULE,
+    needs=[Need.OPTIONS, Need.SAMPLES],
+    slow=True,
+)
+def test_the_padding_of_a_sound_reaches_none_of_its_frames(subject, case):
+    """Under a mask that hides the second half of a sound, other samples in its last quarter change no early output."""
+    time = torch.arange(subject.samples[-1], device=case.x.device)
+    is_real = (time < len(time) // 2).expand(len(case.x), -1)
+    is_late = (time >= len(time) - len(time) // 4).expand(subject.samples).flatten()
+    is_late = F.pad(is_late, (0, case.x[0].numel() - len(is_late))).view_as(case.x[0])
+    changed = case.with_inputs(x=case.x + case.noise(case.x) * is_late)
+
+    def pull(**mask):
+        with torch.no_grad():
+            one, other = (subject.call_with(each.map_inputs(torch.clone), mask) for each in (case, changed))
+        early = slice(max(one.size(1) // 4, 1) if one.ndim == 3 else None)
+        return difference(one[:, early], other[:, early])
+
+    if not (masks := [*filter(names.IS_PADDING_MASK, subject.options)]):
+        raise NotRun("it takes no mask")
+    for name in masks:
+        gaps = []
+        for mask in is_real.long(), is_real, ~is_real:
+            with contextlib.suppress(*REFUSALS):
+                gaps.append(pull(**{name: mask}))
+        if not gaps:
+            raise Undecided(UNREAD.seen(f"`{name}`"))
+        if {*gaps} == {pull()}:
+            raise NotRun(f"`{name}` changes nothing")
+        if min(gaps) > EXACT:
+            evidence = f"Observed: other samples under the mask move the early outputs by {min(gaps):.2g}."
+            raise Broken(families.PADDING_SEEN.seen(f"`{name}`", evidence, [defined_at(subject.module)]))
+
+
+@clause(
+    "streams.each-position-keeps-its-own",
+    source="Esser et al., Stable Diffusion 3 §4",
+    why="Streams that are joined in one order and cut in another have the right shapes, and the model still trains.",
+    formula="f(x, reordered text) = (f(x, text) of x, reordered f(x, text) of text)",
+    met_in="encoder.py:TransformerEncoderLayer.forward",
+    kinds=MODULE,
+    needs=[Need.STREAMS],
+    slow=True,
+)
+def test_reordering_one_stream_reorders_its_results_alone(subject, case):
+    """Where a stream has no positions, another order of it changes nothing but the order of its own results."""
+    case = case.rows([0, 0])
+    shapes = [case.inputs[stream].shape for stream in subject.joined]
+
+    def pairs(**changes):
+        with torch.no_grad():
+            both = [subject.results(each.map_inputs(torch.clone)) for each in (case, case.with_inputs(**changes))]
+        return [(before, after) for before, after in zip(*both, strict=True) if before.shape in shapes]
+
+    places, gaps = [defined_at(subject.module)], []
+    for stream, has_no_order in subject.joined.items():
+        x = case.inputs[stream]
+        rolled = pairs(**{stream: x.roll(1, 1)})
+        gaps.append(max(min(difference(after, before.roll(by, 1)) for by in (0, 1)) for before, after in rolled))
+        if has_no_order and gaps[-1] > COARSE:
+            evidence = f"Observed: another order of one stream moves a result by {gaps[-1]:.2g}."
+            raise Broken(families.STREAMS_MIXED_UP.seen("", evidence, places))
+        if any(difference(*pair) <= EXACT for pair in pairs(**{stream: x + case.noise(x)})):
+            raise Undecided(OTHER_DESIGN.seen("a mask between its two streams", "", places))
+    if min(gaps) > COARSE:
+        raise Undecided(OTHER_DESIGN.seen("positions of its own in both of its streams", "", places))
 
 
 def pull_of_the_last(subject, case, stream):

@@ -78,10 +78,10 @@ def test_no_parameter_hides_in_a_plain_list(subject, case):
     claims=[58, 76, 85],
 )
 def test_no_weight_serves_twice(subject, case):
-    """No two projections, norms or layers share a weight, other than a table of biases by distance."""
+    """No two projections, norms or layers share a weight, but for biases by distance and a list that is run again."""
     seen = {}
-    for role, slot in (each for each in subject.slots.items() if not each[0].endswith(".distance.weight")):
-        assert (other := seen.setdefault(slot.start, role)) == role, f"{role} and {other} are one weight"
+    for role in (each for each in subject.slots if not (each.endswith(".distance.weight") or each in subject.computed)):
+        assert (other := seen.setdefault(subject.slots[role].start, role)) == role, f"{role} and {other} are one weight"
 
 
 @clause(

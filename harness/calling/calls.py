@@ -31,7 +31,9 @@ class Uncallable(Exception):
 def find_calls(borrowed: Borrowed, hints: Hints) -> Iterator[list[Convention]]:
     """Of the calls that run, those that use the most parameters and inputs; then, if asked, stranger ones."""
     if hints.recorded:
-        yield recorded_calls(borrowed, hints.recorded)
+        if not (calls := recorded_calls(borrowed, hints.recorded)):
+            raise Uncallable(ValueError("no axis of its input could be found to hold the rows"))
+        yield calls
         return
 
     def run(convention: Convention) -> Tensor:

@@ -66,6 +66,12 @@ class Convention:
         return {name: source for name, source in self.arguments.items() if isinstance(source, Channel)}
 
     @property
+    def samples(self) -> tuple[int, ...]:
+        """The shape of one row, if its one input is a sound or a spectrogram."""
+        shape = self.shapes.get("x", ())
+        return shape if len(shape) < 3 and len(self.widths) == 1 and not self.crops else ()
+
+    @property
     def is_size_bound(self) -> bool:
         return any(isinstance(each, Filler) and each.size_bound for each in self.arguments.values())
 
@@ -95,6 +101,12 @@ class Convention:
         shapes = {other: shape for other, shape in self.shapes.items() if other != stream}
         tokens = tuple(other for other in self.tokens if other != stream)
         return replace(self, arguments=arguments, widths=widths, shapes=shapes, tokens=tokens)
+
+    def without_optional_inputs(self) -> "Convention":
+        """One that was made up may choose a branch that the module was not built for."""
+        first = next(iter(self.streams), None)
+        kept = {name: each for name, each in self.arguments.items() if name == first or self.is_required(name)}
+        return replace(self, arguments=kept)
 
     def at_length(self, stream: str, length: int) -> "Convention":
         """For a stream of a fixed shape, once it is known how many positions the module makes of it."""

@@ -46,7 +46,7 @@ def recorded_calls(borrowed: Borrowed, given: tuple[Any, Any]) -> list[Conventio
     """Each way to read the call: with or without a memory to attend to, and with the features last or first."""
     example = _without_padding(borrowed, _without_cache(borrowed, given))
     if not example.axes:
-        raise ValueError("no axis of its input could be found to hold the rows")
+        return []
     others = [name for name in example.axes if name != "x" and _is_sequence(example.tensors[name])]
     return [
         _convention(example, {"x": ("x", own)} | memory)

@@ -19,7 +19,7 @@ from .channel import ADDITIVE, ATTEND, OPPOSITE, Channel
 from .convention import BATCH_FIRST, IN_HEADS, NONE, SEQUENCE_FIRST, UNBATCHED, Convention, Filler, Source
 from .cropping import too_many_for
 from .hints import Hints, likely_lengths, likely_widths
-from .shapes import likely_shapes
+from .shapes import likely_shapes, takes_a_waveform
 from .tables import table_arguments
 
 SIDE_INPUT = re.compile(
@@ -191,9 +191,10 @@ class Search:
         return shown or (not is_optional and any(isinstance(each, nn.Conv2d) for each in self.module.modules()))
 
     def _takes_sound(self) -> bool:
-        """Its first weights are a convolution that is more than a projection."""
+        """Its first weights are a convolution that is more than a projection, or it takes a waveform."""
         first = next((each for each in self.module.modules() if [*each.parameters(recurse=False)]), None)
-        return isinstance(first, nn.Conv1d) and first.kernel_size != (1,) and self.has_words
+        is_front = isinstance(first, nn.Conv1d) and first.kernel_size != (1,) and self.has_words
+        return is_front or takes_a_waveform(self.module)
 
     def _shaped(self, sizes: Sizes) -> Iterator[Convention]:
         """An image or a spectrogram, alone or as what a decoder of token ids attends to."""
@@ -201,7 +202,7 @@ class Search:
         shown = [
             tuple(x.shape[1:])
             for x in self.example.values()
-            if isinstance(x, Tensor) and x.is_floating_point() and x.ndim > 2
+            if isinstance(x, Tensor) and x.is_floating_point() and x.ndim > 2 - takes_a_waveform(self.module)
         ]
         assignments = [streams for streams in self._assignments(anywhere=False) if len(streams) < 3]
         many = too_many_for(self.module)

@@ -23,6 +23,12 @@ def likely_shapes(module: nn.Module) -> list[tuple[int, ...]]:
     return [each for each in dict.fromkeys(shapes) if math.prod(each[1:]) <= MOST_PIXELS][:LIMIT]
 
 
+def takes_a_waveform(module: nn.Module) -> bool:
+    """Its first matrices are a convolution of one channel along one axis."""
+    first = next((each for each in submodules(module) if isinstance(each, (*CONVOLUTIONS, nn.Linear))), None)
+    return isinstance(first, nn.Conv1d) and first.in_channels == 1
+
+
 def _for_convolutions(module: nn.Module, convolutions: list[nn.Conv1d | nn.Conv2d]) -> Iterator[tuple[int, ...]]:
     first, axes = convolutions[0], len(convolutions[0].stride)
     pools = [each.stride for each in submodules(module) if isinstance(each, POOLS)]
@@ -30,6 +36,7 @@ def _for_convolutions(module: nn.Module, convolutions: list[nn.Conv1d | nn.Conv2
     for stride in first.stride[0], reduction, reduction * math.prod(each for each in pools if isinstance(each, int)):
         counts = _grids(module) if axes == 2 else _table_lengths(module)
         for side in *_stated_sides(module), *(count * stride for count in (*counts, 4 if axes == 2 else 17)):
+            yield from [(side,)] if takes_a_waveform(module) else []
             yield first.in_channels, *[side] * axes
 
 

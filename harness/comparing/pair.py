@@ -188,7 +188,7 @@ def _read(borrowed: Borrowed, hints: Hints, far: int) -> Analysis:
     reading = first.reading
     if far and reading.wiring:
         reading, _, _ = on_long_input(borrowed, reading, first.masks, first.any_length, also_masked=False, most=far)
-    seen = [*dropout_in_eval(reading.whole), *(shared(reading.wiring) if reading.wiring else ())]
+    seen = [*dropout_in_eval(reading.whole), *(shared(borrowed, reading.wiring) if reading.wiring else ())]
     return replace(
         first, reading=reading, findings=(*one_per_cause([*reading.findings, *first.masks.findings, *seen]),)
     )

@@ -16,7 +16,6 @@ from ..reading.parts.attention.qk_norm import CLIPPED, QK_NORM, WORDS, Clip, Hea
 from ..reading.parts.attention.rotary import ROTARY, Rotary
 from ..reading.parts.attention.rotary_causes import _frequencies
 from ..reading.parts.attention.scores import CAPPED, OTHER_SCALE, SCALE, Cap
-from ..reading.parts.cuts import ACTIVATIONS
 from ..reading.parts.feedforward.activation import name_of
 from ..reading.parts.feedforward.experts import Experts
 from ..reading.parts.norm.read import name_of_norm
@@ -26,6 +25,7 @@ from ..reading.wiring.encodings import Encoding
 from ..reading.wiring.reading import Reading
 from ..reports.wording import count
 from ..tracing.graph import ancestors, replay
+from ..tracing.ops import ACTIVATIONS
 
 COVERED = {SCALE.id}  # faults that a trait says as well, and with both sides' numbers
 SIDE_BY_SIDE = {PARALLEL.id, READS_EARLY.id}  # one function, whether it is written as a design or as a slip
@@ -144,10 +144,7 @@ def _place(part: Part, *causes: Cause) -> Place:
 def _wiring(reading: Reading) -> Iterator[Trait]:
     assert reading.wiring
     for side, walk in reading.wiring.walks.items():
-        layers, place = (
-            sum(reading.count(part) for part in walk.sublayers if part.sort is Sort.FF),
-            _place(walk.sublayers[0]),
-        )
+        layers, place = reading.layers_of(walk), _place(walk.sublayers[0])
         yield Trait(f"{side} layers", layers, count(layers, "layer"), Place(), True)
         if any(walk.own_norm.values()):
             words = f"its norms {'before the sublayers' if walk.norm_first else 'after the residual sums'}"

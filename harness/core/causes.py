@@ -52,6 +52,8 @@ class Finding:
     stages: list[str]
     consequences: list[str] = field(default_factory=list)
     clause: str | None = None  # the id of the failing clause that shows it
+    is_by_law: bool = False  # whether a law found it, with no help from the reading
+    suspects: str = ""  # the id of a cause that no clause has confirmed
     condition: "Condition | None" = None  # under which it was seen, if not on an ordinary call
     picture: "tuple[Tensor, Tensor] | None" = None  # expected and actual, [position, feature]
 

@@ -34,5 +34,7 @@ class Need(Enum):
     ARGUMENTS = "a given call with further inputs"
     BYPASS = "layers that can be passed over"
     PLANE = "windows on a plane"
+    STREAMS = "two streams that meet in one attention"
+    SAMPLES = "samples or frames that a front end shortens"
     OWN_DTYPE = "a call in its own dtype"
     DOUBT = "a cause that the reading suspects, since sound modules may fail it"

@@ -42,7 +42,7 @@ class Subject:
     sizes: Sizes = Sizes()
     device: torch.device = torch.device("cpu")
     exempt: tuple[Tensor, ...] = ()  # parameters that are not expected to learn: frozen, or in a spare head
-    computed: frozenset[str] = frozenset()  # the roles of weights that are computed, and have no gradient of their own
+    computed: frozenset[str] = frozenset()  # the roles with no gradient of their own: computed, or of a shared layer
     measured: tuple[Measured, ...] = ()
     mixtures: tuple[Callable[[Tensor], Tensor], ...] = ()  # each block of routed experts, on [batch, length, width]
     has_rows: bool = True  # False where the batch axis of a given call was not found
@@ -54,6 +54,8 @@ class Subject:
     results: Callable[[Case], list[Tensor]] | None = None  # all that such a call returns
     bypassed: Callable[[Case], Tensor] | None = None  # the output if each layer passes its input on
     plane: tuple[int, ...] = ()  # the sides of the one that its positions stand on
+    joined: Mapping[str, bool] = field(default_factory=dict)  # for two streams that meet: whether it has no order
+    samples: tuple[int, ...] = ()  # the shape of one row, where it is a sound whose last axis is time
     own_dtype: Callable[[], Evidence] | None = None  # calls it in the dtype that it came in
     differentiate: Callable[[Tensor, list[Tensor], Tensor], list[Tensor | None]] = gradients_of
 
@@ -96,6 +98,8 @@ class Subject:
             Need.ARGUMENTS: bool(self.arguments),
             Need.BYPASS: self.bypassed is not None,
             Need.PLANE: bool(self.plane),
+            Need.STREAMS: bool(self.joined),
+            Need.SAMPLES: bool(self.samples),
             Need.OWN_DTYPE: self.own_dtype is not None,
             Need.FLOAT64: self.tolerance == EXACT,
         }

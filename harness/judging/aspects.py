@@ -52,12 +52,12 @@ def aspects(outcomes: Sequence[Outcome], findings: Sequence[Finding], facts: dic
     for name in BEHAVIOUR, ARITHMETIC, "Cache", "Generation", "Loss":
         own = [each for each in outcomes if _aspect(each.id) == name]
         faults = [each.id for each in findings if each.severity == "fault" and _aspect(each.id) == name]
-        is_open = any(each.cause.blocks and _aspect(each.id.removeprefix("unchecked.")) == name for each in findings)
+        doubts = [each.suspects or each.id.removeprefix("unchecked.") for each in findings if each.cause.blocks]
         held = [each.id for each in own if each.status == "passed"]
         said = [*dict.fromkeys(WORDS[id] for id in WORDS if id in held), *facts.get(name, [])]
         if faults or any(each.status == "failed" for each in own):
             yield Aspect(name, "fails", faults or [each.id for each in own if each.status == "failed"][:3])
-        elif is_open:
+        elif name in map(_aspect, doubts):
             yield Aspect(name, "in part" if said else "unchecked", said)
         elif held or (said and name == ARITHMETIC):
             yield Aspect(name, "holds" if held else "in part", said)

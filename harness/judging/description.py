@@ -8,7 +8,6 @@ from ..calling.hints import stated
 from ..core.case import SITES
 from ..reading.parts.attention.cut import AttentionCut
 from ..reading.parts.attention.mask import is_causal
-from ..reading.parts.part import Sort
 from ..reading.wiring.blocks import Walk
 from ..reading.wiring.reading import Reading
 from .subjects import Subjects
@@ -110,7 +109,7 @@ def _call(reading: Reading) -> Iterator[str]:
 
 
 def _stack(reading: Reading, side: str, walk: Walk) -> Iterator[tuple[str, str]]:
-    layers = sum(reading.count(part) for part in walk.sublayers if part.sort is Sort.FF)
+    layers = reading.layers_of(walk)
     decoder_only = side == "encoder" and reading.convention.tokens and all(map(is_causal, reading.attentions))
     if layers:
         yield "layers", f"{layers} {f'{side} ' * (not decoder_only)}layer{'s' * (layers > 1)}"

@@ -14,6 +14,8 @@ from ..laws import behaviour, gradients
 from ..reading.conditions.conditions import CONDITIONAL
 from ..reading.leaks import READS_AHEAD
 from ..reading.parameters import TRANSIENT, UNREGISTERED
+from ..reading.parts.feedforward.convolution import PADDING_CONVOLVED
+from ..reading.parts.part import Deviation
 
 FINITE_FILL = Cause(
     "mask.finite-fill",
@@ -94,6 +96,7 @@ OF_A_LAW = {
     "model.reads-source-and-target": INPUT_UNREAD,
 }
 NOTES = {cause.id: cause for cause in (FINITE_FILL, EMPTY_ROW)}
+OF_PADDING = "mask.padding-is-invisible", "mask.padding-equals-absence"
 GRADIENTS = {"gradient.is-the-slope-of-the-output", "parameters.all-are-trained", "torch.same-gradients"}
 
 
@@ -119,6 +122,9 @@ def explain_failures(analysis: Analysis, failed: Mapping[str, str], named: list[
     shortcut = failed.get("attention.self-attention-is-no-special-case")
     if shortcut and not any(finding.cause in UNREPEATABLE for finding in found):
         more.append(SHORTCUT.seen("", f"Observed: {shortcut}."))
+    if not found and (leak := next((failed[id] for id in OF_PADDING if id in failed), None)):
+        deviation = Deviation(PADDING_CONVOLVED, evidence=f"Observed: {leak}.")
+        more += [part.finding(deviation, "") for part in analysis.reading.convolutions]
     if all(finding.cause.local or finding.cause in (READS_AHEAD, CONDITIONAL) for finding in found + more):
         broken = [cause.seen("", f"Observed: {failed[id]}.") for id, cause in OF_BEHAVIOUR.items() if id in failed]
         more += broken[:1]

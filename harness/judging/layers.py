@@ -51,8 +51,11 @@ def by_layers(
     if not kinds or (not is_read and whole.verdict == "deviates"):
         return None
     kept = [each for each in whole.findings if each.cause.blocks and each.cause not in (*UNREAD, UNCONFIRMED)]
+    kept += [each for each in whole.findings if each.is_by_law and each.severity == "fault"]
     findings = one_per_cause([*found, *laws.findings * (is_known or is_read), *doubts, *survey.idle, *kept])
     outcomes = worst_of([each.clauses for each in (*reports, *[laws] * (is_known or is_read))])
+    broken = {each.clause for each in kept}
+    outcomes = [own if own.id in broken else each for each, own in zip(outcomes, whole.clauses, strict=True)]
     said = [
         *dict.fromkeys(
             phrase

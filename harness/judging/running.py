@@ -68,7 +68,7 @@ def _run(borrowed: Borrowed, clause: Clause, subject: Subject, findings: list[Fi
     try:
         clause.function(subject, subject.case())
     except Broken as broken:
-        findings += [replace(finding, clause=clause.id) for finding in broken.findings]
+        findings += [replace(finding, clause=clause.id, is_by_law=True) for finding in broken.findings]
         return "failed", str(broken)
     except Undecided as undecided:
         findings.append(undecided.finding)

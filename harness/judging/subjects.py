@@ -18,10 +18,18 @@ from ..core.formula import Attention, Sinusoid
 from ..core.subject import Subject
 from ..reading.masks.read import Masks
 from ..reading.measures import measured, mixtures
-from ..reading.parameters import UNUSED, idle_parameters
+from ..reading.parameters import UNUSED, idle_parameters, looped
 from ..reading.parts.feedforward.experts_cut import ExpertsCut
 from ..reading.parts.fit import changed
-from ..reading.subject import knows_places, layers_subject, model_subject, module_subject, widened, widened_gradients
+from ..reading.subject import (
+    knows_places,
+    layers_subject,
+    model_subject,
+    module_subject,
+    padded_streams,
+    widened,
+    widened_gradients,
+)
 from ..reading.wiring.encodings import Encoding
 from ..reading.wiring.formula import design_of, slots_of
 
@@ -32,11 +40,12 @@ class Subjects:
     encodings: tuple[Subject, ...] = ()
     model: Subject | None = None
     module: Subject | None = None  # the whole as a black box, where it takes vectors and is more than its layers
+    padded: Subject | None = None  # the layers under padding, where their formula knows none
     exercised: set[str] = field(default_factory=set)  # the options that the clauses have passed so far
 
     @property
     def all(self) -> list[Subject]:
-        return [each for each in (self.layers, *self.encodings, self.model, self.module) if each]
+        return [each for each in (self.padded, self.layers, *self.encodings, self.model, self.module) if each]
 
 
 def subjects_of(analysis: Analysis, allowed: Collection[str] = ()) -> Subjects:
@@ -50,7 +59,10 @@ def subjects_of(analysis: Analysis, allowed: Collection[str] = ()) -> Subjects:
     is_more = not (model or reading.kind == "positional") and (reading.ends or not layers)
     has_rows = reading.whole.output.value.shape[:1] == (reading.convention.sizes.batch,)
     module = _module(analysis, masks) if is_more and has_rows else None
-    subjects = Subjects(layers, tuple(encodings), model, module)
+    padded = None
+    if layers and masks.padded and reading.convolutions:
+        padded = replace(layers, design=None, slots={}, padded=padded_streams(masks, layers.widths))
+    subjects = Subjects(layers, tuple(encodings), model, module, padded)
     if whole := model or module or layers:
         _give_options(whole, masks.convention, subjects.exercised)
         whole.frozen = (*analysis.borrowed.frozen,)
@@ -58,7 +70,8 @@ def subjects_of(analysis: Analysis, allowed: Collection[str] = ()) -> Subjects:
 
 
 def _module(analysis: Analysis, masks: Masks) -> Subject:
-    return replace(module_subject(analysis.borrowed, masks.convention), causal=analysis.causal)
+    subject = module_subject(analysis.borrowed, masks.convention)
+    return replace(subject, causal=analysis.causal, samples=masks.convention.samples)
 
 
 def _give_options(subject: Subject, convention: Convention, exercised: set[str]) -> None:
@@ -89,7 +102,8 @@ def _layers(analysis: Analysis, masks: Masks, allowed: Collection[str]) -> Subje
     held = {id(each) for slot in slots.values() if slot.writable for each in slot.parameters}
     if held <= borrowed.paths.keys():
         subject.slots, subject.design = slots, design_of(reading.wiring, allowed)
-        subject.computed = frozenset(role for role, slot in slots.items() if not slot.writable)
+        again = {slot.start for part in looped(borrowed, reading.wiring) for slot in part.slots.values()}
+        subject.computed = frozenset(role for role, slot in slots.items() if not slot.writable or slot.start in again)
     subject.exempt = _exempt(analysis, allowed)
     if reading.ends:
         subject.exempt += tuple(each for each in borrowed.parameters if id(each) not in held)

@@ -25,7 +25,7 @@ from .description import design, facts, not_exercised, phrases
 from .failures import CRASH, NOTES, OF_BEHAVIOUR, explain_failures, explain_laws, with_smallest_failure
 from .running import failures, run_clauses, with_trials
 from .subjects import subjects_of
-from .witnesses import STRICTER, call_is_known, confirmed, trials, with_large_scores
+from .witnesses import STRICTER, confirmed, trials, with_large_scores
 
 REFERENCES = {
     "attention": "torch.nn.MultiheadAttention",
@@ -56,7 +56,7 @@ def judge(name: str, analysis: Analysis, allowed: Collection[str], progress: Cal
     findings = one_per_cause([*analysis.findings, *explain_failures(analysis, failures(outcomes), named), *named])
     suspected = [each for each in findings if each.severity == "fault" and not each.clause and each.id not in allowed]
     outcomes = with_trials(borrowed, outcomes, trials(analysis, subjects, suspected)) if suspected else outcomes
-    failed, is_known = [*failures(outcomes)], call_is_known(reading)
+    failed, is_known = [*failures(outcomes)], reading.call_is_known
     findings = one_per_cause(each if each.id in allowed else confirmed(each, failed, is_known) for each in findings)
     outcomes, findings = _settled(outcomes, findings, allowed)
     untried = [*not_exercised(analysis, precision().not_exercised, subjects.exercised)]
@@ -126,6 +126,7 @@ def with_repeats(report: Report, stacks: Sequence[Stack]) -> Report:
 def judge_uncallable(name: str, borrowed: Borrowed, failure: Uncallable) -> Report:
     """It is a fault only if no other arguments could have prevented the error."""
     convention, error = failure.likeliest, failure.error
+    convention = convention and convention.without_optional_inputs()
     if convention and (mistakes := list(own_mistake(borrowed, convention, convention.case()))):
         subject = Subject(
             borrowed.module, "model" if convention.tokens else "module", widened(convention), dict(convention.widths)

@@ -20,11 +20,8 @@ from ..reading.masks.causality import is_due_to_be_causal
 from ..reading.masks.read import Masks
 from ..reading.observations import stated_heads
 from ..reading.parts.attention.mask import INVERTED
-from ..reading.parts.feedforward.experts_cut import ExpertsCut
-from ..reading.parts.part import Sort
 from ..reading.subject import layers_subject, module_subject, widened
 from ..reading.wiring.formula import slots_of
-from ..reading.wiring.reading import Reading
 from ..tracing.graph import parameters_of
 from ..tracing.steady import Steady
 from .subjects import Subjects
@@ -170,20 +167,6 @@ def _suspected(analysis: Analysis, fault: Finding, subject: Subject) -> Subject:
     return replace(subject, exempt=exempt, slots=slots_of(wiring) if wiring else {}, plane=plane)
 
 
-def call_is_known(reading: Reading) -> bool:
-    """Whether every input that was made up has been seen to play its part."""
-    convention = reading.convention
-    if (
-        reading.is_whole
-        or convention.is_recorded
-        or (convention.tokens and convention.widths.keys() == {*convention.tokens})
-    ):
-        return True
-    crosses = any(part.sort is Sort.CROSS and part.form for part in reading.parts)
-    routes = any(isinstance(part.cut, ExpertsCut) for part in reading.parts)
-    return bool(reading.attentions or routes) and (len(convention.widths) == 1 or crosses)
-
-
 def confirmed(finding: Finding, failed: Sequence[str], is_known: bool) -> Finding:
     """A fault with the clause that shows it, or else a doubt. A guessed call carries no blame."""
     if finding.severity != "fault":
@@ -191,7 +174,8 @@ def confirmed(finding: Finding, failed: Sequence[str], is_known: bool) -> Findin
     topic = finding.id.partition(".")[0]
     failed = [id for id in failed if topic in OF_USAGE or finding.clause or id.partition(".")[0] not in OF_USAGE]
     if not (failed and (is_known or finding.cause in UNDER_ANY_CALL)):
-        return UNCONFIRMED.seen(f"{finding.id}: {finding.summary}", finding.evidence, finding.places)
+        doubt = UNCONFIRMED.seen(f"{finding.id}: {finding.summary}", finding.evidence, finding.places)
+        return replace(doubt, suspects=finding.id)
     nearest = min(
         failed, key=lambda id: (id != STRICTER.get(finding.id), not id.startswith(topic), "formula" not in id)
     )

@@ -20,3 +20,9 @@ PATCHES_MOVED = Cause(
     "Each patch should be put back where it was taken from.",
     "Undo the cut in reverse: [rows, columns, p, q] must become [rows, p, columns, q] before it is reshaped.",
 )
+STREAMS_MIXED_UP = Cause(
+    "attention.streams-mixed-up",
+    "In the attention over two streams, positions get the values or the results of others.",
+    "Queries, keys and values should be joined in one order, and the result cut where they were joined.",
+    "Use the same order of the streams in each `cat`, and in the split that follows.",
+)

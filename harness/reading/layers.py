@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ..calling.example import Example
 from ..calling.hints import submodules
+from ..calling.streams import Stream
 from ..core.causes import UNREADABLE, Finding
 from ..core.weights import members
 from ..tracing.borrow import Borrowed
@@ -40,13 +41,33 @@ class Layer:
     start: Node
     end: Node
     nodes: list[Node]
+    returned: list[Node]
+
+    @cached_property
+    def joins(self) -> tuple[Node, Node] | None:
+        """The call that joins the positions of another input to its own, and what it takes of that input."""
+        own = {*descendants([self.start])}
+        pairs = ((node, each) for node in self.nodes if node.op == "cat" and node in own for each in node.parents)
+        foreign = (pair for pair in pairs if pair[1].streams and pair[1].value.ndim > 2 and pair[1] not in own)
+        return next(foreign, None)
 
     @property
-    def is_joint(self) -> bool:
-        """Whether it joins the positions of another input to its own."""
-        own = {*descendants([self.start])}
-        joins = (node.parents for node in self.nodes if node.op == "cat" and node in own)
-        return any(each.streams and each.value.ndim > 2 and each not in own for parts in joins for each in parts)
+    def streams(self) -> list[Stream]:
+        """Both, where one other argument is what it joins."""
+        assert self.joins
+        (join, part), x = self.joins, self.start.value
+        before = {*ancestors([part])}
+        others = [each.value for each in leaves(self.given, Node) if each in before and each.value.ndim == 3]
+        others = [each for each in others if each.size(1) in part.value.shape[1:-1] and each.size(1) > 1]
+        if len(others) != 1 or x.ndim != 3:
+            return []
+        is_first = join.parents[0] is not part
+        return [Stream(x, others[0], is_first), Stream(others[0], x, not is_first)]
+
+    @property
+    def returns_both(self) -> bool:
+        shapes = [each.own.shape for each in self.streams]
+        return sum(each.value.shape in shapes and each in self.nodes for each in self.returned) > 1
 
     @property
     def call(self) -> tuple[Any, Any]:
@@ -123,8 +144,8 @@ def survey(borrowed: Borrowed, example: Example) -> Survey:
         start, first, given = recorder.node_of(x), len(recorder.nodes), mapped((args, kwargs), Tensor, recorder.node_of)
         result = forward(*args, **kwargs)
         if (y := next((each for each in leaves(result) if each.shape == x.shape), None)) is not None:
-            path = borrowed.paths[id(module)]
-            calls.append(Layer(module, path, given, start, recorder.node_of(y), recorder.nodes[first:]))
+            path, returned = borrowed.paths[id(module)], [*map(recorder.node_of, leaves(result))]
+            calls.append(Layer(module, path, given, start, recorder.node_of(y), recorder.nodes[first:], returned))
         return result
 
     def call(case: Any) -> Tensor:
@@ -141,10 +162,10 @@ def survey(borrowed: Borrowed, example: Example) -> Survey:
 
 
 def _innermost(calls: Sequence[Layer]) -> Iterator[Layer]:
-    """Those that hold an attention and two residual sums. Calls are listed as they return, so inner ones come first."""
+    """Those that hold an attention and a feed-forward. Calls are listed as they return, so inner ones come first."""
     taken: set[Node] = set()
     for call in calls:
-        if taken.isdisjoint(call.nodes) and any(map(_attends, call.nodes)) and _residual_sums(call) > 1:
+        if taken.isdisjoint(call.nodes) and any(map(_attends, call.nodes)) and _has_two_sublayers(call):
             taken |= {*call.nodes}
             yield call
 
@@ -157,6 +178,12 @@ def _attends(node: Node) -> bool:
     after = descendants([node], lambda each: each.op not in PRODUCTS and not is_weighted(each))
     has_scores = any(parent.op in PRODUCTS for each in before for parent in each.parents)
     return has_scores and any(child.op in PRODUCTS for each in after for child in each.children)
+
+
+def _has_two_sublayers(call: Layer) -> bool:
+    """With a residual sum each, or with one for both."""
+    activates = any(node.op in ("relu", "gelu", "silu") and node.value.ndim > 2 for node in call.nodes)
+    return _residual_sums(call) + activates > 1
 
 
 def _residual_sums(call: Layer) -> int:
@@ -178,7 +205,8 @@ def _lacks_positions(layer: Layer, inside: set[Node]) -> bool:
     if any(map(overlaps, front)):
         return False
     tables = [each.value for node in front if node.op == "add" for each in node.parents if _is_a_table(each)]
-    return not any(_tells_apart(table, layer.start.size // ROWS) for table in tables)
+    sizes = layer.start.size // ROWS, layer.start.value[0].numel()  # a video's frames may be rows of their own
+    return not any(_tells_apart(table, size) for table in tables for size in sizes)
 
 
 def _is_a_table(node: Node) -> bool:
@@ -187,9 +215,9 @@ def _is_a_table(node: Node) -> bool:
 
 
 def _tells_apart(table: Tensor, entries: int) -> bool:
-    """Along some axis it holds vectors for a row of that many entries, and they differ, but for a class token's."""
+    """Along some axis it holds vectors for a row of that many entries, and they differ, but for a prefix's."""
     distinct = [
         len(table.movedim(axis, -1).flatten(0, -2).unique(dim=0)) for axis in range(table.ndim * (table.ndim > 1))
     ]
     pairs = zip(distinct, table.shape, strict=False)
-    return any(count > 1 and 0 <= entries // width - count <= MOST_PREFIX for count, width in pairs)
+    return any(count > 1 and -1 <= entries // width - count <= MOST_PREFIX for count, width in pairs)

@@ -53,7 +53,7 @@ def observations(borrowed: Borrowed, reading: Reading, hints: Hints) -> Iterator
     yield from _head_counts(borrowed, reading, hints.heads)
     yield from parameters.hidden(borrowed)
     yield from parameters.built_in_forward(borrowed, whole)
-    yield from parameters.shared(reading.wiring) if reading.wiring else ()
+    yield from parameters.shared(borrowed, reading.wiring) if reading.wiring else ()
     yield from parameters.unused(borrowed, reading)
     yield from parameters.table_left_behind(borrowed, whole) if reading.encodings else ()
     yield from behaviour.dropout_in_eval(whole)

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from itertools import accumulate, pairwise
 
@@ -11,14 +12,14 @@ from torch import Tensor, nn
 from ..calling.hints import submodules
 from ..calling.search import SIDE_INPUT, signature_of
 from ..core.case import Case
-from ..core.causes import Cause, Finding, Place
+from ..core.causes import Cause, Finding, Place, design
 from ..core.weights import members, unregistered
 from ..tracing.borrow import Borrowed, training
-from ..tracing.graph import ancestors
+from ..tracing.graph import Node, ancestors
 from ..tracing.ops import REFUSALS
 from ..tracing.trace import Trace, traced
 from .parts.feedforward.experts_cut import CHOICES
-from .parts.part import Deviation, Sort, common_path
+from .parts.part import Deviation, Part, Sort, common_path
 from .parts.positions.causes import LEFT_BEHIND
 from .wiring.reading import Reading
 from .wiring.wiring import Wiring
@@ -40,6 +41,7 @@ SHARED = Cause(
     explains=("parameters.unused", "unchecked.unreadable"),
     local=True,
 )
+LOOPED = design("wiring.layers-shared", "A list of layers is run several times, with the same weights.")
 UNUSED = Cause(
     "parameters.unused",
     "The output does not depend on {some parameters}.",
@@ -97,16 +99,34 @@ def built_in_forward(borrowed: Borrowed, trace: Trace) -> Iterator[Finding]:
             )
 
 
-def shared(wiring: Wiring) -> Iterator[Finding]:
+def shared(borrowed: Borrowed, wiring: Wiring) -> Iterator[Finding]:
     """Among the projections and the norms of the main path. A bias by distance is shared on purpose."""
     seen: dict[int, str] = {}
-    sure = [part for part in wiring.parts if not (wiring.unreadable and part.sort is Sort.FF)]
+    again = looped(borrowed, wiring)
+    yield from (part.finding(Deviation(LOOPED), wiring.roles[part]) for part in again[:1])
+    sure = [part for part in wiring.parts if not (wiring.unreadable and part.sort is Sort.FF) and part not in again]
     for part in (part for part in sure if part.found.is_whole):  # otherwise roles are a guess
         for name, slot in part.slots.items():
             role = f"{wiring.roles[part]}.{name}"
             if name in MATRICES and (other := seen.setdefault(slot.start, role)) != role:
                 detail, evidence = f"One weight serves as {other} and as {role}", "Observed: both are the same memory."
                 yield part.finding(Deviation(SHARED, detail, evidence=evidence), wiring.roles[part])
+
+
+def looped(borrowed: Borrowed, wiring: Wiring) -> list[Part]:
+    """The later runs of layers that stand in a list once. `[layer] * n`, or one layer in no list, is the known slip."""
+    modules = [*borrowed.module.named_modules(remove_duplicate=False)]
+    listed = [each for _, holder in modules if isinstance(holder, nn.ModuleList) for each in holder]
+    homes = {path for path, each in modules if listed.count(each) == 1 == sum(each is other for _, other in modules)}
+    layers = defaultdict(list)
+    for part in (part for part in wiring.parts if wiring.roles[part].layer is not None):
+        layers[wiring.roles[part].side, wiring.roles[part].layer].append(part)
+    seen, again = set(), []
+    for parts in layers.values():
+        paths = tuple(part.path for part in parts)
+        again += parts if paths in seen and homes.intersection(_up(common_path(paths))) else []
+        seen.add(paths)
+    return again
 
 
 def table_left_behind(borrowed: Borrowed, trace: Trace) -> Iterator[Finding]:
@@ -140,11 +160,17 @@ def _idle_in_every_output(borrowed: Borrowed, reading: Reading) -> dict[str, nn.
     return idle_parameters(borrowed, traced(borrowed, everything, reading.whole.case))
 
 
+def _of_an_empty_stream(reading: Reading) -> list[Node]:
+    """A layer over two streams is read with one at a time."""
+    return [node for node in reading.whole.nodes if reading.convention.is_recorded and not node.size]
+
+
 def unused(borrowed: Borrowed, reading: Reading) -> Iterator[Finding]:
     trace, parts = reading.whole, members(borrowed.module)
     live = [part for part in reading.parts if reading.wiring and reading.wiring.graph.is_live(part)]
     judged = live if reading.wiring and reading.wiring.unreadable else reading.parts  # the wiring names a lost result
     held = {id(each) for part in judged for slot in part.slots.values() for each in slot.parameters}
+    held |= {id(node.parameter) for node in ancestors(_of_an_empty_stream(reading))}
     idle = {name: each for name, each in idle_parameters(borrowed, trace).items() if id(each) not in held}
     in_training = _idle_in_training(borrowed, reading) if idle else None
     idle = {name: each for name, each in idle.items() if in_training is None or name in in_training}

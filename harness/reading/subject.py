@@ -1,5 +1,6 @@
 """A call, behind the interface that draws cases under every mask that the module takes."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from torch import Tensor
@@ -34,7 +35,8 @@ def widened_gradients(output: Tensor, leaves: list[Tensor], upstream: Tensor) ->
 def layers_subject(borrowed: Borrowed, reading: Reading, masks: Masks) -> Subject:
     """The attention, layer or stacks."""
     kind = reading.wiring.kind if reading.wiring else None
-    return _subject(borrowed, reading, masks, kind or "", reading.body(masks.convention), reading.widths)
+    subject = _subject(borrowed, reading, masks, kind or "", reading.body(masks.convention), reading.widths)
+    return replace(subject, padded=()) if reading.convolutions else subject
 
 
 def model_subject(borrowed: Borrowed, reading: Reading, masks: Masks, stated_pad_ids: list[int]) -> Subject:
@@ -55,8 +57,12 @@ def module_subject(borrowed: Borrowed, convention: Convention) -> Subject:
 def knows_places(reading: Reading) -> bool:
     """Whether the layers can tell where a key stands, or may be able to."""
     return not reading.is_whole or any(
-        {"positions", "window", "windows"} & part.found.facts.keys() for part in reading.attentions
+        {"positions", "window", "windows"} & part.found.facts.keys() for part in reading.parts
     )
+
+
+def padded_streams(masks: Masks, streams: Iterable[str]) -> tuple[str, ...]:
+    return tuple(stream for stream in streams if any(SITES[site][1] == stream for site in masks.padded))
 
 
 def _subject(
@@ -68,8 +74,8 @@ def _subject(
         kind,
         widened(call),
         widths,
-        padded=tuple(stream for stream in widths if any(SITES[site][1] == stream for site in masks.padded)),
-        paired=tuple(site for site in SITES if site in masks.paired),
+        padded=padded_streams(masks, widths),
+        paired=tuple(site for site in SITES if site in masks.paired and not reading.convolutions),
         sides=("right",) if knows_places(reading) else masks.sides,  # a gap would move the words after it
         causal=bool(own) and all(map(is_causal, own)),
         sizes=masks.convention.sizes,

@@ -34,6 +34,7 @@ JOINS = {"cat", "concat", "concatenate", "stack", "pad", "setitem", "written"}
 REPEATS = {"expand", "expand_as", "broadcast_to", "repeat", "repeat_interleave", "tile"}
 REARRANGES = RESHAPES | MOVES | PICKS | JOINS | REPEATS
 PRODUCTS = {"matmul", "einsum"}
+ACTIVATIONS = {"relu", "gelu", "silu", "leaky_relu", "elu", "mish", "tanh", "sigmoid", "softmax"}
 REFUSALS = (Exception, SystemExit)  # what the user's code may raise without ending the check
 NARROW = (torch.float32, torch.float16, torch.bfloat16, torch.complex64)
 # What `rms_norm` takes for eps=None in the dtype that the borrowed module came in. None leaves it to torch.

@@ -97,9 +97,7 @@ def test_a_sound_model_has_every_rule_tried_and_raises_no_alarm(name):
 
 
 @pytest.mark.parametrize("name", FAULTY)
-def test_an_alarm_is_true(name, request):
-    if name == "prophetnet":
-        request.applymarker(pytest.mark.xfail(reason="its leak is only suspected, as its call is a guess", strict=True))
+def test_an_alarm_is_true(name):
     (cause, witness), model = FAULTY[name], census.build(name)
     assert cause in [finding.id for finding in check(model).findings]
     randomise(model.parameters(), 1)

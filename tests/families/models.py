@@ -40,7 +40,7 @@ class Modulated(nn.Module):
         )
         x = x + gate * attended
         seen = None if text_mask is None or self.slip == "text mask unused" else text_mask[:, None, None]
-        x = x + self.cross(self.norms[1](x), text, bias=seen)
+        x = x + self.cross(x if self.slip == "as in PixArt" else self.norms[1](x), text, bias=seen)
         return x + late_gate * self.feed(self.norms[2](x) * (1 + late_scale) + late_shift)
 
 
@@ -132,10 +132,11 @@ class OnAPlane(nn.Module):
         self.attention, self.feed = Attention(), feed_forward(WIDTH)
         self.table = nn.Parameter(torch.randn(36, HEADS)) if "bias" in slip else None
 
-    @staticmethod
-    def turn(x):
+    def turn(self, x):
         at = F.pad(torch.cartesian_prod(torch.arange(3), torch.arange(4)), (0, 0, 1, 0))
         angles = (at[..., None] * torch.tensor([1.0, 0.1])).flatten(1)
+        if self.slip == "mixed rotary":  # each head turns each pair along both axes
+            angles = at.to(x.dtype) @ torch.arange(HEADS * 8.0).cos().view(HEADS, 2, 4)
         first, second = x.chunk(2, -1)
         return torch.cat(
             [first * angles.cos() - second * angles.sin(), first * angles.sin() + second * angles.cos()], -1

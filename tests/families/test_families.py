@@ -20,9 +20,11 @@ def checked(kind, slip):
     [
         (Denoiser, None, "wiring.modulated"),
         (Denoiser, "own gains", "wiring.modulated"),
+        (Denoiser, "as in PixArt", "wiring.cross-norm-spared"),
         (Stages, None, "mask.windows"),
         (Classifier, "bias", "scores.offset-bias"),
         (Classifier, "rotary", "positions.rotary"),
+        (Classifier, "mixed rotary", "positions.rotary"),
         (Detector, None, "positions.on-queries-and-keys"),
     ],
 )
@@ -108,16 +110,6 @@ def test_a_recurrent_layer_in_chunks_equals_its_own_steps(forgets):
     assert [each.id for each in report.findings if each.severity == "fault"] == ["cache.differs"] * forgets, report
 
 
-class Branches(plain.Layer):
-    def __init__(self):
-        super().__init__()
-        self.twin = plain.Layer()
-
-    def forward(self, x):
-        x = x + sum(each.attention(each.a(x)) for each in (self, self.twin))
-        return x + sum(each.ff(each.b(x)) for each in (self, self.twin))
-
-
 class Masking(plain.Layer):
     def forward(self, x):
         kept = torch.rand(x.shape[:2]).argsort(1)[:, :4, None]
@@ -135,7 +127,7 @@ def with_stretched_positions():
     return model
 
 
-@pytest.mark.parametrize("build", [Branches, Masking, with_stretched_positions])
+@pytest.mark.parametrize("build", [Masking, with_stretched_positions])
 def test_what_released_models_do_on_purpose_is_not_blamed(build):
     assert check(build()).verdict == "unchecked"
 
@@ -143,36 +135,93 @@ def test_what_released_models_do_on_purpose_is_not_blamed(build):
 class Joint(nn.Module):
     """Two streams, each with weights of its own, meet in one attention."""
 
-    def __init__(self, is_last):
+    def __init__(self, slip, is_last):
         super().__init__()
-        self.sides, self.kept = nn.ModuleList(plain.Layer() for _ in range(2)), 1 if is_last else 2
+        self.slip, self.kept = slip, 1 if is_last else 2
+        self.sides = nn.ModuleList(plain.Layer() for _ in range(2))
         if is_last:  # nothing reads the text after it
             del self.sides[1].attention.o, self.sides[1].b, self.sides[1].ff
 
+    def heads(self, name, side, x):
+        projected = getattr(side.attention, name)(side.a(x))
+        if self.slip == "text split by a reshape" and side is self.sides[1]:
+            return projected.view(len(x), plain.H, -1, plain.E)
+        return projected.view(len(x), -1, plain.H, plain.E).transpose(1, 2)
+
     def forward(self, x, text):
-        both = [*zip(self.sides, (x, text), strict=True)]
-        q, k, v = (
-            torch.cat([side.attention.heads(getattr(side.attention, name)(side.a(each))) for side, each in both], 2)
-            for name in "qkv"
-        )
-        mixed = F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2).split([x.size(1), text.size(1)], 1)
-        summed = [
-            (side, each + side.attention.o(own)) for (side, each), own in zip(both[: self.kept], mixed, strict=False)
-        ]
-        return tuple(each + side.ff(side.b(each)) for side, each in summed)
+        both, lengths = [*zip(self.sides, (x, text), strict=True)], [x.size(1), text.size(1)]
+        q, k, v = ([self.heads(name, *each) for each in both] for name in "qkv")
+        v = v[::-1] if self.slip == "values in another order" else v
+        apart = torch.block_diag(*(torch.ones(each, each) for each in lengths)) > 0
+        joined = (torch.cat(each, 2) for each in (q, k, v))
+        mixed = F.scaled_dot_product_attention(*joined, apart if self.slip == "streams kept apart" else None)
+        mixed = mixed.transpose(1, 2).flatten(2)
+        mixed = mixed.split(lengths[::-1], 1)[::-1] if self.slip == "cut the other way" else mixed.split(lengths, 1)
+        summed = [each + side.attention.o(own) for (side, each), own in zip(both[: self.kept], mixed, strict=False)]
+        sides = [self.sides[0]] * 2 if self.slip == "the image's feed-forward for both" else self.sides
+        return tuple(each + side.ff(side.b(each)) for side, each in zip(sides, summed, strict=False))
 
 
 class TwoStreams(nn.Module):
-    def __init__(self):
+    def __init__(self, slip=None):
         super().__init__()
-        self.patches, self.layers = nn.Conv2d(3, plain.D, 3, 2), nn.ModuleList([Joint(False), Joint(True)])
+        self.patches = nn.Conv2d(3, plain.D, 3, 2)
+        self.layers = nn.ModuleList([Joint(slip, False), Joint(slip, True)])
 
     def forward(self, image, text):
         x = self.patches(image).flatten(2).mT
         (x,) = self.layers[1](*self.layers[0](x, text))
         return x.mT.unflatten(2, (3, 3))
 
+    @staticmethod
+    def example():
+        return (torch.randn(2, 3, 7, 7), torch.randn(2, 6, plain.D)), {}
 
-def test_joint_attention_is_unchecked_and_not_blamed():
-    report = check(TwoStreams(), example=((torch.randn(2, 3, 7, 7), torch.randn(2, 5, plain.D)), {}))
-    assert report.verdict == "unchecked", report
+
+def test_joint_attention_is_a_variant():
+    report = checked(TwoStreams, None)
+    assert report.verdict == "variant", report
+    assert "attention.joint" in [each.id for each in report.findings]
+
+
+@pytest.mark.parametrize(
+    "slip, cause",
+    [
+        ("values in another order", "attention.streams-mixed-up"),
+        ("cut the other way", "attention.streams-mixed-up"),
+        ("text split by a reshape", "attention.head-split"),
+        ("the image's feed-forward for both", "parameters.unused"),
+        ("streams kept apart", "condition.unused"),
+    ],
+)
+def test_a_slip_between_two_streams_is_named(slip, cause):
+    report = checked(TwoStreams, slip)
+    assert cause in [each.id for each in report.findings if each.severity == "fault"], report
+
+
+class Speech(nn.Module):
+    """Frames of 4 samples, under a mask with an entry for each sample. With places it is judged layer by layer."""
+
+    def __init__(self, slip, has_places):
+        super().__init__()
+        self.slip, self.frames = slip, nn.Conv1d(1, WIDTH, 6, 4)
+        self.norm = nn.GroupNorm(WIDTH, WIDTH) if slip == "a norm over time" else nn.Identity()
+        self.layer = nn.TransformerEncoderLayer(WIDTH, 3, 40, batch_first=True)
+        self.places = nn.Conv1d(WIDTH, WIDTH, 3, padding=1) if has_places else None
+
+    def forward(self, sound, attention_mask=None):
+        x = self.norm(self.frames(sound[:, None])).mT
+        x = x + self.places(x.mT).mT if self.places else x
+        if attention_mask is None:
+            return self.layer(x)
+        frames = (attention_mask.view_as(sound).sum(1, keepdim=True) - 6) // 4 + 1
+        frames = 2 * frames if self.slip == "twice too many frames" else frames
+        return self.layer(x, src_key_padding_mask=torch.arange(x.size(1)) >= frames)
+
+
+@pytest.mark.parametrize("slip", [None, "a norm over time", "twice too many frames"])
+@pytest.mark.parametrize("has_places", [False, True])
+def test_the_padding_of_a_sound_must_not_reach_its_frames(slip, has_places):
+    report = check(Speech(slip, has_places), example=((torch.randn(2, 90),), {}))
+    assert [each.id for each in report.findings if each.severity == "fault"] == ["mask.given-padding-seen"] * bool(slip)
+    assert bool(report) == (not slip), report

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from plain import Attention, E, Layer, Model
+from torch import nn
 
 from transformer_spec import check
 
@@ -84,3 +85,21 @@ def test_an_own_mistake_deviates_at_its_line(make, error, code):
 )
 def test_no_other_error_is_blamed_on_the_module(make, verdict):
     assert check(make()).verdict == verdict
+
+
+class Guided(nn.Module):
+    """It takes `guidance` only if it was built for that, and its second input must have a width of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed = lambda x: x
+        self.first, self.layer = nn.Linear(6, 8), nn.TransformerEncoderLayer(8, 2, 12, batch_first=True)
+
+    def forward(self, x, guidance=None, steps=None):
+        x = self.embed(x) if guidance is None else self.embed(x, guidance)
+        return self.layer(self.first(x)) * steps["scale"]
+
+
+@pytest.mark.parametrize("example", [None, ((torch.zeros(2, 5, 6),), {"steps": {"scale": torch.ones(2, 1, 1)}})])
+def test_an_optional_input_that_was_made_up_carries_no_blame(example):
+    assert check(Guided(), example=example).verdict != "deviates"

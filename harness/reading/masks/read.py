@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from ...calling.blind import Blind, free_arguments
 from ...calling.channel import BLOCKED, FULL, Channel
 from ...calling.convention import NONE, Convention
-from ...calling.names import is_no_mask
+from ...calling.names import IS_PADDING_MASK, is_no_mask
 from ...core.case import SIDES, SITES
 from ...core.causes import Cause, Finding
 from ...laws.behaviour import fill_thrown_away
@@ -197,6 +197,8 @@ class _Search:
         alone = {each.site for each in self.convention.channels.values() if each.padding and not each.pairs}
         for name, rank in ranks.items():
             if FOR_CROSS.search(name) and "cross" not in self.sites:
+                continue
+            if self.convention.samples and IS_PADDING_MASK(name):  # it has a law of its own
                 continue
             if rank == IDLE:
                 suspects = self._at([site for site in self.sites if site not in alone] if "pad" in name else short)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ...core.compare import COARSE, difference
 from ...tracing.graph import Node
+from ...tracing.ops import ACTIVATIONS
 from ...tracing.trace import Trace
 from .adapters import with_adapters_folded
 from .attention.cut import AttentionCut, find_attentions
@@ -16,11 +17,11 @@ from .axes import canonical
 from .feedforward.cut import find_feed_forwards
 from .feedforward.experts_cut import find_experts
 from .flow import Cut, Flow, flow_of
+from .fused import with_projections_parted
 from .gains import with_gains_folded
 from .modulation import with_conditions_folded
 from .norm.cut import NormCut, find_norms
 
-ACTIVATIONS = {"relu", "gelu", "silu", "leaky_relu", "elu", "mish", "tanh", "sigmoid", "softmax"}
 Origin = str | Cut  # a stream or a stage
 
 
@@ -65,7 +66,8 @@ class Cuts:
 
 def simplified(trace: Trace) -> Trace:
     """With sums that stand for one projection or one product made into that. The given trace is used up."""
-    return with_score_sums_folded(with_gains_folded(with_conditions_folded(with_adapters_folded(trace))))
+    folded = with_gains_folded(with_conditions_folded(with_adapters_folded(trace)))
+    return with_score_sums_folded(with_projections_parted(folded))
 
 
 def cut(trace: Trace, roots: Mapping[Node, str] | None = None) -> Cuts:

@@ -61,7 +61,7 @@ class Flow:
 
 def flow_of(trace: Trace, roots: Mapping[Node, str] | None = None) -> Flow:
     roots = roots or {node: stream for stream, node in trace.inputs.items()}
-    live = dict.fromkeys(descendants(roots, lambda node: node.is_real))
+    live = dict.fromkeys(descendants(roots, lambda node: node.is_real and node.size > 0))
     weighted = (node for node in live if node not in roots and is_weighted(node))
     projections = {node: found for node in weighted if (found := as_projection(node, trace.case.sizes))}
     return Flow(trace, roots, live, projections)

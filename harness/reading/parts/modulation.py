@@ -23,7 +23,7 @@ def with_conditions_folded(trace: Trace) -> Trace:
 
 def _is_by_row(operand: Node, node: Node, batch: int) -> bool:
     value, width = operand.value, node.value.shape[-1:]
-    if operand.streams or not (operand.is_real and value.ndim > 1 and value.shape[-1:] == width):
+    if operand.streams or not (operand.is_real and operand.size and value.ndim > 1 and value.shape[-1:] == width):
         return False
     rows = value.reshape(-1, *width)
     is_uniform = bool((rows == rows[0, 0]).all())  # as a mask that hides nothing is

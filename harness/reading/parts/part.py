@@ -27,6 +27,7 @@ class Sort(Enum):
     SELF = "self-attention"
     CROSS = "cross-attention"
     FF = "feed-forward"
+    CONVOLUTION = "convolution module"
     NORM = "norm"
     ACTIVATION = "activation"
     LINEAR = "projection"

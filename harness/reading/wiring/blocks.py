@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from ...core.causes import Cause
 from ...core.role import Role
 from ...tracing.graph import Node
+from ..parts.modulation import CONDITIONED
 from ..parts.part import Deviation, Part, Sort, common_path
 from . import causes
 from .graph import Graph, Mix, alike, ratio
@@ -25,6 +26,7 @@ class Walk:
     history: list[Mix]  # the main path so far
     seen: list[tuple[Part, Deviation]] = field(default_factory=list)
     own_norm: dict[Part, Part | None] = field(default_factory=dict)
+    closing: dict[Part, Part] = field(default_factory=dict)  # the norm that ends a layer, by its last sublayer
     claimed: set[Part] = field(default_factory=set)
     lead: Part | None = None
     final: Part | None = None
@@ -41,6 +43,10 @@ class Walk:
     @property
     def spare(self) -> list[Part]:
         return [norm for norm in self.norms if norm not in self.claimed and self.graph.is_live(norm)]
+
+    @property
+    def _is_adaptive(self) -> bool:
+        return bool(self.norms) and all(map(_is_modulated, self.norms))
 
     @property
     def state(self) -> Mix:
@@ -63,11 +69,20 @@ class Walk:
             self.lead = self._outer_norm(first, "input norm")
         for sublayer in self.sublayers:
             self._block(sublayer)
+            if norm := self._closing_norm(sublayer):
+                self.closing[sublayer] = self._outer_norm(norm, "closing norm")
         if last.sort is Sort.NORM and last not in self.claimed and self.graph.is_live(last):
             self.final = self._outer_norm(last, "final norm")
         if self.end is not None:
             self._reads(self.end, self.sublayers[-1], "output")
         return self
+
+    def _closing_norm(self, sublayer: Part) -> Part | None:
+        """A Conformer's layer ends in one, before the next begins with its own."""
+        is_conformer = any(stage.sort is Sort.CONVOLUTION for stage in self.stages)
+        later = [stage.sort for stage in self.stages[self.stages.index(sublayer) + 1 :][:2]]
+        ends = is_conformer and self.norm_first and self.names[sublayer].part == "ff" and later == [Sort.NORM] * 2
+        return self._norm_after(sublayer) if ends else None
 
     def _norms_the_main_path(self, norm: Part) -> bool:
         """Inside the first layer, that would be a residual taken from the wrong tensor."""
@@ -108,6 +123,8 @@ class Walk:
             self._say(cause, sublayer, word, "the norm's result joins the main path", on_output.cut.nodes[0])
         elif is_spared:
             self._say(causes.NORM_SPARED, sublayer, "", "it reads the input's norm, and so does the first sum")
+        elif not norm and sublayer.sort is Sort.CROSS and self.norm_first and self._is_adaptive:
+            self._say(causes.CROSS_SPARED, sublayer, "", "it reads the main path itself")
         elif not (norm or self.bare):
             self._say(
                 causes.NORM_MISSING, sublayer, word, f"no norm comes {'before' if self.norm_first else 'after'} it"
@@ -160,6 +177,8 @@ class Walk:
             and reads in self.history[: 1 + bool(self.lead)]
         ):
             self._say(causes.UNCHAINED, stage, "", observed)
+        elif before and self.names[before].part == self.names[stage].part and self.graph.are_branches(before, stage):
+            self._say(causes.BRANCHES, stage, "", observed)
         elif before and norm and not self.norm_first and before in reads and not self.graph.is_live(norm):
             self._say(causes.NORM_MISSING, before, before.sort.value, f"nothing reads {self.names[norm]}")
             self.history.append(reads)
@@ -176,6 +195,10 @@ class Walk:
         if not (first and second):
             return False
         return one_norm or first.place == second.place or first.index > feed_forward.cut.nodes[0].index
+
+
+def _is_modulated(norm: Part) -> bool:
+    return any(each.op == CONDITIONED for node in norm.cut.nodes for each in node.parents)
 
 
 def _lives_with(norm: Part, sublayers: list[Part]) -> bool:

@@ -47,6 +47,7 @@ NORM_ON_BRANCH = design(
 SANDWICH = design("wiring.sandwich", "The {sublayer} has a norm before it and another on its output.")
 MULTIPLIED = design("wiring.multiplier", "The residual sum is {weighted by constants}.")
 NORM_SPARED = design("wiring.first-norm-spared", "The first sublayer has no norm of its own, after the input's norm.")
+CROSS_SPARED = design("wiring.cross-norm-spared", "The other norms are modulated, and cross-attention has none.")
 ONE_INPUT = design("wiring.one-input", "An encoder and a decoder both read the same input.")
 NORM_ORDER = Cause(
     "wiring.norm-order",
@@ -96,6 +97,8 @@ DISCARDED = Cause(
     local=True,
 )
 PARALLEL = design("wiring.parallel", "Attention and feed-forward run side by side on the same input.")
+BRANCHES = design("wiring.branches", "Several sublayers of one sort run side by side on the same input.")
+MACARON = design("wiring.macaron", "A feed-forward stands before the attention, and another after it.")
 ORDER = Cause(
     "wiring.order",
     "The sublayers run in the order {of another design}.",

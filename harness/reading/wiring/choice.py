@@ -61,6 +61,7 @@ def _doubts(reading: Reading, hints: Hints) -> tuple[int, ...]:
         len(faults),
         AXIS in faults,  # that is what the wrong layout looks like
         hints.kind not in (None, reading.kind),
+        not reading.call_is_known,
     )
 
 

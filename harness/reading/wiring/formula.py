@@ -9,7 +9,7 @@ from ..parts.part import Sort
 from .graph import Mix
 from .wiring import Wiring
 
-ORDER = "self", "cross", "ff"
+ORDER = "early_ff", "self", "cross", "convolution", "ff"
 
 
 def slots_of(wiring: Wiring) -> dict[str, Slot]:

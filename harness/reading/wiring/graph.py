@@ -40,6 +40,15 @@ class Graph:
             (node for node, origins in self.cuts.origins.items() if stage in origins and len(origins) > 1), None
         )
 
+    def are_branches(self, first: Part, second: Part) -> bool:
+        """They are of one sort, and read the same state of the main path, each through a norm or not."""
+
+        def state(stage: Part) -> Mix:
+            term, *others = self.input(stage) or [""]
+            return self.input(term if isinstance(term, Part) and term.sort is Sort.NORM and not others else stage)
+
+        return first.sort is second.sort and alike(state(first), state(second))
+
     def without(self, part: Part) -> "Graph":
         """As if a part passed its input on unchanged."""
 

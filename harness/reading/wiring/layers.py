@@ -7,7 +7,14 @@ from ..parts.part import Part, Sort
 from .graph import Graph, Mix
 
 STANDARD = {"encoder": [Sort.SELF, Sort.FF], "decoder": [Sort.SELF, Sort.CROSS, Sort.FF]}
-SPELLING = {Sort.SELF: "self", Sort.CROSS: "cross", Sort.FF: "ff"}
+SPELLING = {Sort.SELF: "self", Sort.CROSS: "cross", Sort.FF: "ff", Sort.CONVOLUTION: "convolution"}
+# The layers of Macaron Net, and of the Conformer with or without its first feed-forward.
+OTHER_LAYERS = [
+    [Sort.FF, Sort.SELF, Sort.FF],
+    [Sort.FF, Sort.SELF, Sort.CONVOLUTION, Sort.FF],
+    [Sort.FF, Sort.CONVOLUTION, Sort.SELF, Sort.FF],
+    [Sort.SELF, Sort.CONVOLUTION, Sort.FF],
+]
 
 
 def sides_of(graph: Graph) -> dict[str, list[Part]]:
@@ -61,3 +68,12 @@ def roles_of(side: str, sublayers: list[Part], sorts: list[Sort]) -> dict[Part, 
         roles[sublayer] = Role(side, counts[sort], SPELLING[sort])
         counts[sort] += 1
     return roles
+
+
+def other_roles(side: str, sublayers: list[Part]) -> dict[Part, Role]:
+    """Empty unless all layers have one of the other layouts."""
+    sorts = [sublayer.sort for sublayer in sublayers]
+    layout = next((each for each in OTHER_LAYERS if sorts == each * sorts.count(Sort.SELF)), [])
+    names = ["early_ff" if sort is Sort.FF and not number else SPELLING[sort] for number, sort in enumerate(layout)]
+    numbered = enumerate(sublayers if layout else ())
+    return {each: Role(side, number // len(names), names[number % len(names)]) for number, each in numbered}

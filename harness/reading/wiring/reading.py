@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import zip_longest
 
 from ...calling.convention import Convention
 from ...calling.hints import Hints
@@ -18,9 +19,10 @@ from ..parts.cuts import cut, simplified
 from ..parts.feedforward.cut import FeedForwardCut
 from ..parts.feedforward.experts_cut import ExpertsCut
 from ..parts.head import read_head
-from ..parts.part import Found, Part, line_of
+from ..parts.part import Found, Part, Sort, line_of
 from ..parts.read import read_parts
 from . import encodings
+from .blocks import Walk
 from .encodings import Encoding
 from .ends import Front, exit_of, first_mixing, front_of, is_cut_into_patches, is_product
 from .scrambling import misplaced, scrambled
@@ -47,6 +49,12 @@ class Reading:
         """The part, and those that it stands for."""
         return 1 + len(repeats_of(self.stacks, part.path))
 
+    def layers_of(self, walk: Walk) -> int:
+        """Each ends in a feed-forward, or in several side by side."""
+        pairs = zip_longest(walk.sublayers, walk.sublayers[1:])
+        lasts = [each for each, later in pairs if not (later and walk.graph.are_branches(each, later))]
+        return sum(self.count(each) for each in lasts if walk.names[each].part == "ff")
+
     @property
     def trace(self) -> Trace:
         """Of the layers alone."""
@@ -59,6 +67,11 @@ class Reading:
     @property
     def attentions(self) -> list[Part]:
         return [part for part in self.parts if part.attends]
+
+    @property
+    def convolutions(self) -> list[Part]:
+        """Their formula knows no mask, so only laws say what they must do under one."""
+        return [part for part in self.parts if part.sort is Sort.CONVOLUTION]
 
     @property
     def findings(self) -> list[Finding]:
@@ -76,6 +89,17 @@ class Reading:
     @property
     def is_whole(self) -> bool:
         return not any(finding.cause.blocks for finding in self.findings)
+
+    @property
+    def call_is_known(self) -> bool:
+        """Whether every input that was made up has been seen to play its part."""
+        convention = self.convention
+        takes_only_ids = bool(convention.tokens) and convention.widths.keys() == {*convention.tokens}
+        if self.is_whole or convention.is_recorded or takes_only_ids:
+            return True
+        crosses = any(part.sort is Sort.CROSS and part.form for part in self.parts)
+        routes = any(isinstance(part.cut, ExpertsCut) for part in self.parts)
+        return bool(self.attentions or routes) and (len(convention.widths) == 1 or crosses)
 
     @property
     def kind(self) -> str | None:

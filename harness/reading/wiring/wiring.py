@@ -13,7 +13,7 @@ from ..parts.part import Deviation, Part, Sort
 from . import causes
 from .blocks import Walk, spelt
 from .graph import Graph, Mix, alike, graph_of, with_output_norms_folded
-from .layers import SPELLING, STANDARD, in_order, intended_sorts, roles_of, sides_of
+from .layers import SPELLING, STANDARD, in_order, intended_sorts, other_roles, roles_of, sides_of
 
 
 class Irregular(Exception):
@@ -74,9 +74,10 @@ def read_wiring(cuts: Cuts, parts: list[Part]) -> Wiring:
         unreadable = None
     except Irregular as reason:
         unreadable = str(reason)
-    if not all(
-        part.found.is_whole for part in parts if graph.is_live(part)
-    ):  # beside an unread part, a connection cannot be called wrong
+    # Beside an unread part a connection cannot be called wrong, nor where a feed-forward may be a front end.
+    is_unread = not all(part.found.is_whole for part in parts if graph.is_live(part))
+    begins_with_ff = any(each.cause is causes.MACARON for _, each in reader.seen)
+    if is_unread or (begins_with_ff and all(part.sort is not Sort.CONVOLUTION for part in parts)):
         doubtful = any(each.cause.severity == "fault" for _, each in reader.seen)
         unreadable = unreadable or ("its parts are connected in a way of their own" if doubtful else unreadable)
     return Wiring(parts, graph, reader.roles, reader.kind, reader.walks, reader.seen, unreadable)
@@ -156,16 +157,13 @@ class _Reader:
         two_inputs = "memory" in self.graph.cuts.flow.trace.inputs
         for side, own in sides.items():
             sublayers = [stage for stage in own if stage.sort is not Sort.NORM]
+            if roles := other_roles(side, sublayers):
+                self.roles |= roles
+                self.seen += [(each, Deviation(causes.MACARON)) for each in roles if roles[each].part == "early_ff"]
+                continue
             sorts = intended_sorts(side, sublayers)
-            standard = STANDARD[side] * sorts.count(Sort.FF)
-            if not standard or Counter(sorts) != Counter(standard):
-                raise Irregular(f"its sublayers are {', '.join(sort.value for sort in sorts[:9]) or 'missing'}")
-            if sorts != standard and any(itertools.starmap(self._are_branches, itertools.pairwise(sublayers))):
-                raise Irregular("several sublayers of one sort stand side by side")
+            self._judge_order(side, sublayers, sorts)
             self.roles |= roles_of(side, sublayers, sorts)
-            if sorts != standard:
-                order = ", ".join(sort.value for sort in sorts[:6])
-                self._say(causes.ORDER, sublayers[0], order, "that is the order in which they were called")
             seconds = [each for each, sort in zip(sublayers, sorts, strict=True) if sort is not each.sort]
             if seconds and not two_inputs:
                 self._say(causes.ONE_INPUT, seconds[0], "", "the decoder begins at the encoder's input")
@@ -176,15 +174,19 @@ class _Reader:
         self.kind = "transformer" if len(sides) == 2 and two_inputs else next(iter(sides))
         return sides
 
-    def _are_branches(self, first: Part, second: Part) -> bool:
-        """Both read the same state of the main path, each through a norm or not."""
-
-        def state(stage: Part) -> Mix:
-            term, *others = self.graph.input(stage) or [""]
-            is_normed = isinstance(term, Part) and term.sort is Sort.NORM and not others
-            return self.graph.input(term if is_normed and isinstance(term, Part) else stage)
-
-        return first.sort is second.sort and alike(state(first), state(second))
+    def _judge_order(self, side: str, sublayers: list[Part], sorts: list[Sort]) -> None:
+        """Branches count as one sublayer."""
+        if sorts != STANDARD[side] * sorts.count(Sort.FF):
+            twins = {
+                second for first, second in itertools.pairwise(sublayers) if self.graph.are_branches(first, second)
+            }
+            sorts = [sort for sort, each in zip(sorts, sublayers, strict=True) if each not in twins]
+        standard = STANDARD[side] * sorts.count(Sort.FF)
+        if not standard or Counter(sorts) != Counter(standard):
+            raise Irregular(f"its sublayers are {', '.join(sort.value for sort in sorts[:9]) or 'missing'}")
+        if sorts != standard:
+            order = ", ".join(sort.value for sort in sorts[:6])
+            self._say(causes.ORDER, sublayers[0], order, "that is the order in which they were called")
 
     def _require_sums(self) -> None:
         broken = next((stage for stage, mixes in self.graph.inputs.items() if None in mixes), None)
@@ -217,6 +219,7 @@ class _Reader:
         chosen = min(map(walk, (False, True)), key=lambda each: each.cost)
         for norm, part in (chosen.lead, "input_norm"), (chosen.final, "final_norm"):
             self.roles |= {norm: Role(side, None, part)} if norm else {}
+        self.roles |= {norm: self.roles[each].beside("closing_norm") for each, norm in chosen.closing.items()}
         for sublayer, norm in reversed(chosen.own_norm.items()):
             self.roles |= {norm: self.roles[sublayer].beside("norm")} if norm and norm is not chosen.lead else {}
         chosen = walk(chosen.norm_first)  # again, so that its evidence names the roles

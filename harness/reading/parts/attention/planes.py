@@ -46,8 +46,8 @@ def by_offset(values: Tensor, seen: Tensor) -> Plane | None:
     return None
 
 
-def turning_by_axis(turns: Tensor, tolerance: float) -> Plane | None:
-    """The plane on which each pair turns evenly along one axis, from [position, pair] of complex numbers."""
+def turning_by_axis(turns: Tensor, tolerance: float, most_axes: int) -> Plane | None:
+    """The plane on which each pair turns evenly along so many axes, from [position, pair] of complex numbers."""
     for plane in planes(len(turns), 3):
         cells = turns[plane.prefix :].unflatten(0, plane.sides)
         steps = [
@@ -57,6 +57,6 @@ def turning_by_axis(turns: Tensor, tolerance: float) -> Plane | None:
         is_even = all(float((each - each[0]).abs().max()) <= tolerance for each in steps)
         moves = torch.stack([(each[0] - 1).abs() > tolerance for each in steps])  # [axis, pair]
         is_still = bool(((turns[: plane.prefix] / turns[0] - 1).abs() <= tolerance).all())
-        if is_even and is_still and bool(moves.any(1).all() and (moves.sum(0) <= 1).all()):
+        if is_even and is_still and bool(moves.any(1).all() and (moves.sum(0) <= most_axes).all()):
             return plane
     return None

@@ -12,6 +12,7 @@ from ....core.case import SITES, blocked
 from ....core.causes import OTHER_DESIGN, UNEXPLAINED
 from ....core.compare import COARSE, difference
 from ....core.formula import Attention
+from ....core.weights import Slot
 from ....tracing.graph import Node, between, parameters_of, replay
 from ....tracing.ops import KEEPS_VALUES
 from ..flow import Flow
@@ -26,7 +27,7 @@ from .grid import Weighing
 from .mask import Hiding, hiding_of, read_built_in
 from .merge import GAIN, SCALE_LATE, VALUES_SCALED
 from .packing import read_packing, source_of
-from .scores import describe_cap, judge_scale, read_scoring
+from .scores import TEMPERATURES, Temperatures, describe_cap, judge_scale, read_scoring, read_temperatures
 from .softmax import CANCELLED, learned_keys, read_softmax
 
 # What a step that cannot be read may raise, besides saying so.
@@ -98,11 +99,15 @@ def _read_weighing(
     assert isinstance(cut, AttentionCut)
     nodes = [*weighing.scoring.nodes] or [cut.sites[0].score]
     try:
-        factor, cap = read_scoring(weighing)
+        temperatures = read_temperatures(weighing)
+        factor, cap = read_scoring(weighing) if temperatures is None else (layout.q.width**-0.5 / features.scale, None)
         hiding = hiding_of(weighing, factor or 1.0, cap.limit if cap else None)
     except MISREAD as error:
         return None, _unknown(error, nodes)
     found = describe_cap(cap, nodes)
+    if temperatures is not None and factor:
+        slots, facts = {"temperatures": Slot((temperatures / factor,))}, {"scale": "a learnt factor for each head"}
+        found += Found([Deviation(TEMPERATURES, nodes=nodes)], steps=(Temperatures(),), slots=slots, facts=facts)
     if layout.along_sentence:
         given = blocked(flow.trace.case.bias(site_of(part)))
         given = given if given.shape[2:] == hiding.resting.shape[2:] else given.new_zeros(())

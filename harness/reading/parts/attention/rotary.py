@@ -119,9 +119,15 @@ def _read_turns(q: Mixing, k: Mixing, nodes: Sequence[Node], crosses: bool) -> T
         raise Fault(causes.UNLIKE, "Queries and keys pair their features differently")
     slots = torch.where(_matrices(q, slots)[0, 0, 0].det()[:, None] < 0, slots.flip(1), slots)
     (turns, tolerance), (key_turns, _) = _turns(q, slots), _turns(k, slots)
-    if not crosses and (plane := turning_by_axis(turns[0, 0], tolerance)):
+    of_all_heads = turns[0].transpose(0, 1).flatten(1)
+    if not crosses and (plane := turning_by_axis(of_all_heads, tolerance, 1)):
         return _by_axis(q, k, slots, turns, key_turns, plane, nodes)
-    speeds, key_speeds = _speeds(turns, tolerance), _speeds(key_turns, tolerance)
+    try:
+        speeds, key_speeds = _speeds(turns, tolerance), _speeds(key_turns, tolerance)
+    except Unknown:  # one line would fit any plane, so a pair may turn along several axes only now
+        if crosses or not (plane := turning_by_axis(of_all_heads, tolerance, 3)):
+            raise
+        return _by_axis(q, k, slots, turns, key_turns, plane, nodes)
     together = turns[:, :, 0] * key_turns[:, :, 0].conj()
     if float((speeds - key_speeds).abs().max()) > tolerance:
         backwards = float((speeds + key_speeds).abs().max()) <= tolerance
@@ -140,8 +146,8 @@ def _by_axis(
     together = turns * key_turns.conj()
     if float((together.imag / together.abs()).abs().max()) > HALF_TOLERANCE:
         raise Fault(causes.UNLIKE, "Keys are turned otherwise than queries")
-    if float((turns - turns[:1, :1]).abs().max()) > TOLERANCE:
-        raise Unknown("rotary positions by axis that differ from head to head")
+    if float((turns - turns[:1]).abs().max()) > TOLERANCE:
+        raise Unknown("rotary positions by axis that differ from row to row")
     speeds = torch.arange(len(slots), 0.0, -1).expand(turns.size(1), -1)  # they only keep the pairs in order
     turned, words = (
         _described(q, k, slots, speeds, turns, together.real[:, :, 0], nodes),
@@ -242,7 +248,7 @@ def _described(
         scale = _constant(q.factors[0, :, 0, still, 0] * k.factors[0, :, 0, still, 0])
     table = turns / turns[:, :1]
     table = torch.where(speeds[:, None] < 0, table.conj(), table)
-    alike = torch.allclose(speeds, speeds[:1], rtol=1e-9, atol=0)
+    alike = torch.allclose(speeds, speeds[:1], rtol=1e-9, atol=0) and torch.allclose(table, table[:1], 0, TOLERANCE)
     frequencies, table = (speeds.abs()[:1], table[:1]) if alike else (speeds.abs(), table)
     step = Rotary(tuple(map(tuple, frequencies.tolist())), (turning / scale) ** 0.5, table)
     words, conventions = causes.describe(q.columns[0, slots[:, 0]], speeds, q.columns.shape[1])

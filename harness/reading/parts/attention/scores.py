@@ -24,6 +24,7 @@ SCALE = Cause(
     local=True,
 )
 OTHER_SCALE = design("attention.other-scale", "Scores are {scaled by a constant of the model's own}.", at=SCALE.at)
+TEMPERATURES = design("scores.temperatures", "Each head learns a factor of its own for its scores.", at=SCALE.at)
 CAPPED = design("scores.capped", "Scores are {capped or clipped}.", at=("tanh", "clamp"))
 
 
@@ -34,6 +35,23 @@ class Cap(Step):
 
     def on_scores(self, weights: Weights, scores: Tensor) -> Tensor:
         return self.limit * torch.tanh(scores / self.limit) if self.soft else scores.clamp(-self.limit, self.limit)
+
+
+@dataclass(frozen=True)
+class Temperatures(Step):
+    def on_scores(self, weights: Weights, scores: Tensor) -> Tensor:
+        return scores * weights["temperatures"]
+
+
+def read_temperatures(weighing: Weighing) -> Tensor | None:
+    """[head, 1, 1]: the factors on the products, where each head has learnt its own."""
+    if not any(each.weighty for node in weighing.scoring.nodes if node.op in ("mul", "div") for each in node.parents):
+        return None
+    resting, products = weighing.logits_of(0.0), weighing.noise() * 1e3
+    free = resting.abs() < 1e3
+    moved, products = ((each * free).nan_to_num() for each in (weighing.logits_of(products) - resting, products))
+    factors = (moved * products).sum((0, 2, 3), keepdim=True)[0] / products.square().sum((0, 2, 3), keepdim=True)[0]
+    return factors if difference(products * factors, moved) < 1e-9 and len(factors.unique()) > 1 else None
 
 
 def read_scoring(weighing: Weighing) -> tuple[float | None, Cap | None]:

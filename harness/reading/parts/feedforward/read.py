@@ -13,7 +13,8 @@ from ..norm.cut import NormCut, find_norms
 from ..norm.read import read_inner_norm
 from ..part import Deviation, Found, Part, Sort, Unknown, unknown
 from ..slots import vector_slot
-from .cut import FeedForwardCut
+from .convolution import read_convolution
+from .cut import FeedForwardCut, is_depthwise
 from .gated import read_gated
 from .hidden import Hidden, hidden_between
 from .plain import read_plain
@@ -38,6 +39,8 @@ def read_feed_forward(flow: Flow, cut: FeedForwardCut) -> Part:
     sources = [(first.source, first.x)]
     if last is None:
         return Part(cut, Sort.LINEAR, sources, found=Found(slots=first.slots("in")))
+    if any(map(is_depthwise, cut.core)):
+        return read_convolution(cut)
     norms = [norm for norm in find_norms(flow, cut.core) if norm.end.size == last.source.size][-1:]
     skipped = {each.biased: each.node for each in cut.firsts if each.biased} | {each.end: each.source for each in norms}
     hidden = hidden_between({each.node: each.layout for each in cut.firsts}, last.source, last.rows, skipped)
