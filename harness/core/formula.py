@@ -86,6 +86,9 @@ class Step:
     def on_heads(self, weights: Weights, name: str, heads: Tensor) -> Tensor:
         return heads
 
+    def on_products(self, weights: Weights, products: Tensor, q: Tensor, k: Tensor) -> Tensor:
+        return products
+
     def on_scores(self, weights: Weights, scores: Tensor) -> Tensor:
         return scores
 
@@ -117,7 +120,10 @@ class Attention:
 
     def __call__(self, weights: Weights, inputs: list[Tensor], bias: Tensor, dropout: float = 0.0) -> Tensor:
         q, k, v = (self._heads(weights, name, x) for name, x in zip("qkv", inputs, strict=True))
-        scores = (q * (q.shape[-1] ** -0.5 if self.scale is None else self.scale)) @ k.mT
+        scores = q @ k.mT
+        for step in self.steps:
+            scores = step.on_products(weights, scores, q, k)
+        scores = scores * (q.shape[-1] ** -0.5 if self.scale is None else self.scale)
         for step in self.steps:
             scores = step.on_scores(weights, scores)
         scores = scores + F.pad(self.mask(bias), (0, k.shape[2] - bias.shape[-1]))  # appended keys are never masked

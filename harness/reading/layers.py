@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..calling.example import Example
@@ -154,7 +155,7 @@ def survey(borrowed: Borrowed, example: Example) -> Survey:
         return outputs[0]
 
     borrowed.reset()
-    with diverted(submodules(borrowed.module), noted):
+    with diverted(submodules(borrowed.module), noted), torch.no_grad():  # a model may copy its images into a batch
         recorder.run(call, example.with_rows(ROWS))
     ran = {id(node.parameter) for node in recorder.nodes}
     idle = [borrowed.paths[id(each)] for each in borrowed.parameters if id(each) not in ran]

@@ -189,7 +189,10 @@ class Detector(nn.Module):
         self.layers = nn.ModuleList(Asking(slip) for _ in range(2))
 
     def forward(self, image):
-        memory, queries = self.backbone(image).flatten(2).mT, self.queries.repeat(len(image), 1, 1)
+        batch = torch.zeros_like(image)
+        for row, each in zip(batch, image, strict=True):
+            row[:, :12].copy_(each)
+        memory, queries = self.backbone(batch).flatten(2).mT, self.queries.repeat(len(image), 1, 1)
         x = torch.zeros_like(queries)
         for layer in self.layers:
             x = layer(x, queries, memory, self.places)

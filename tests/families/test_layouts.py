@@ -178,3 +178,27 @@ class Cosine(plain.Attention):
 def test_each_head_may_learn_its_temperature():
     assert_variant(check(plain.Layer(Cosine(is_sound=True))), "scores.temperatures")
     assert faults(check(plain.Layer(Cosine(is_sound=False)))) == ["attention.head-split"]
+
+
+class Relative(plain.Attention):
+    """Transformer-XL's scores, with vectors for the distances from length - 1 down to 1 - length."""
+
+    def __init__(self, slip=None):
+        super().__init__()
+        self.slip, self.places = slip, nn.Linear(D, D, bias=False)
+        self.content, self.position = (nn.Parameter(torch.randn(plain.H, 1, plain.E)) for _ in range(2))
+
+    def scores(self, q, k):
+        length = q.size(2)
+        table = (torch.arange(length - 1.0, -length, -1)[:, None] * torch.linspace(0.01, 1, D)).sin()
+        by_distance = (q + self.position) @ self.heads(self.places(table[None])).mT
+        if self.slip != "not shifted":
+            by_distance = F.pad(by_distance, (1, 0)).flatten(2)[..., length:].view_as(by_distance)
+        scale = 1 if self.slip == "unscaled" else plain.E**-0.5
+        return ((q + self.content) @ k.mT + by_distance[..., :length]) * scale
+
+
+def test_queries_may_meet_a_vector_for_each_distance():
+    assert_variant(check(plain.Layer(Relative())), "scores.relative")
+    assert faults(check(plain.Layer(Relative("unscaled")))) == ["attention.scale"]
+    assert not check(plain.Layer(Relative("not shifted")))

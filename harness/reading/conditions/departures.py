@@ -18,12 +18,14 @@ from ..masks.causes import IGNORED, WINDOW_LOST
 from ..parts.attention.bias import DistanceBias
 from ..parts.attention.mask import WINDOW, is_causal
 from ..parts.attention.read import MISREAD, site_of
+from ..parts.attention.relative import Relative
 from ..parts.part import Deviation, Part
 from ..wiring.ends import is_product
 from ..wiring.reading import Reading, wiring_of
 from ..wiring.wiring import Wiring
 from .conditions import CONDITIONAL, Outcome, applied, departs
 
+BY_DISTANCE = "distance.weight", "relative.weight"
 BY_LENGTH = {"window", "positions"}  # what a long input may add to, or rescale
 
 
@@ -79,13 +81,13 @@ def _lengthened(short: Part, long: Part) -> Part:
         return short
     if "windows" in long.found.facts:  # they hold at one length only
         return short
-    far = next((step for step in long.form.steps if isinstance(step, DistanceBias)), None)
-    steps = tuple(far if far and isinstance(step, DistanceBias) else step for step in short.form.steps)
+    far = next((step for step in long.form.steps if isinstance(step, DistanceBias | Relative)), None)
+    steps = tuple(far if far and type(step) is type(far) else step for step in short.form.steps)
     kept = [each for each in short.found.deviations if each.cause is not WINDOW]
     scoring = short.cut.nodes[next(n for n, node in enumerate(short.cut.nodes) if is_product(node)) :]
     windows = [replace(each, nodes=scoring) for each in long.found.deviations if each.cause is WINDOW]
     facts = {**short.found.facts, **{topic: each for topic, each in long.found.facts.items() if topic == "window"}}
-    slots = {**short.slots, **{role: slot for role, slot in long.slots.items() if role == "distance.weight" and far}}
+    slots = {**short.slots, **{role: slot for role, slot in long.slots.items() if role in BY_DISTANCE and far}}
     found = replace(short.found, deviations=kept + windows, facts=facts, slots=slots)
     return replace(short, form=replace(short.form, built_in=long.form.built_in, steps=steps), found=found)
 

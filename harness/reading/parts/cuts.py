@@ -12,6 +12,7 @@ from ...tracing.ops import ACTIVATIONS
 from ...tracing.trace import Trace
 from .adapters import with_adapters_folded
 from .attention.cut import AttentionCut, find_attentions
+from .attention.relative import with_relative_tables_fixed
 from .attention.sums import with_score_sums_folded
 from .axes import canonical
 from .feedforward.cut import find_feed_forwards
@@ -67,7 +68,7 @@ class Cuts:
 def simplified(trace: Trace) -> Trace:
     """With sums that stand for one projection or one product made into that. The given trace is used up."""
     folded = with_gains_folded(with_conditions_folded(with_adapters_folded(trace)))
-    return with_score_sums_folded(with_projections_parted(folded))
+    return with_score_sums_folded(with_relative_tables_fixed(with_projections_parted(folded)))
 
 
 def cut(trace: Trace, roots: Mapping[Node, str] | None = None) -> Cuts:

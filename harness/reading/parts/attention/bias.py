@@ -95,7 +95,7 @@ def read_bias(flow: Flow, weighing: Weighing, hiding: Hiding) -> Found:
             return Found(
                 [deviation], steps=(step,), facts={"positions": f"ALiBi, slopes {_listed(slopes)}"}, error=error
             )
-    nearest, table = _by_distance(bias, seen)
+    nearest, table = by_distance(bias, seen)
     step_by_table = DistanceBias(nearest, tuple(range(len(table))))
     slots, facts = {"distance.weight": Slot((table,))}, {"positions": "a fixed bias by distance"}
     return Found(
@@ -137,7 +137,7 @@ def _by_query_alone(resting: Tensor, seen: Tensor, weighing: Weighing) -> Found:
     return Found()
 
 
-def _by_distance(values: Tensor, seen: Tensor) -> tuple[int, Tensor]:
+def by_distance(values: Tensor, seen: Tensor) -> tuple[int, Tensor]:
     """The lowest distance, and a table [distance, head] from there on."""
     back = distances(*values.shape[2:]).expand_as(values)
     nearest = int(back[seen].min())
@@ -159,7 +159,7 @@ def _learned(weighing: Weighing, table: Node, hiding: Hiding) -> Found:
         return weighing.logits.read(way(*given), 0.0)
 
     times = roundest(float(resting(torch.ones(table.size))[seen][0]))
-    nearest, index = _by_distance(resting(torch.arange(1.0 * table.size)) / times, seen)
+    nearest, index = by_distance(resting(torch.arange(1.0 * table.size)) / times, seen)
     index, heads = index.round().long(), index.shape[1]
     positions = torch.arange(table.size).view(table.value.shape)
     for arranged in (each for each in (positions, positions.T) if each.shape[1] == heads):

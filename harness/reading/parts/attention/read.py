@@ -27,6 +27,7 @@ from .grid import Weighing
 from .mask import Hiding, hiding_of, read_built_in
 from .merge import GAIN, SCALE_LATE, VALUES_SCALED
 from .packing import read_packing, source_of
+from .relative import has_relative_term, read_relative
 from .scores import TEMPERATURES, Temperatures, describe_cap, judge_scale, read_scoring, read_temperatures
 from .softmax import CANCELLED, learned_keys, read_softmax
 
@@ -112,7 +113,8 @@ def _read_weighing(
         given = blocked(flow.trace.case.bias(site_of(part)))
         given = given if given.shape[2:] == hiding.resting.shape[2:] else given.new_zeros(())
         found += _attempt(partial(read_built_in, hiding, given, weighing), nodes)
-        found += _attempt(partial(read_bias, flow, weighing, hiding), nodes)
+        relative = partial(read_relative, cut, features, weighing, ~hiding.hidden, (factor or 1.0) * features.scale)
+        found += _attempt(relative if has_relative_term(cut) else partial(read_bias, flow, weighing, hiding), nodes)
     found += _attempt(partial(_read_factors, part, features, weighing, hiding, factor, scalars), nodes)
     inside = Inside(features, weighing, hiding, factor or 1.0, cap.limit if cap else None)
     return inside if layout.along_sentence else None, found
