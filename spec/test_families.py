@@ -213,10 +213,26 @@ def test_what_lies_past_a_rows_length_reaches_none_of_its_outputs(subject, case)
 )
 def test_the_padding_of_a_sound_reaches_none_of_its_frames(subject, case):
     """Under a mask that hides the second half of a sound, other samples in its last quarter change no early output."""
-    time = torch.arange(subject.samples[-1], device=case.x.device)
-    is_real = (time < len(time) // 2).expand(len(case.x), -1)
-    is_late = (time >= len(time) - len(time) // 4).expand(subject.samples).flatten()
-    is_late = F.pad(is_late, (0, case.x[0].numel() - len(is_late))).view_as(case.x[0])
+    if not (masks := [*filter(names.IS_PADDING_MASK, subject.options)]):
+        raise NotRun("it takes no mask")
+    for name in masks:
+        pulls = [each for axis in range(len(subject.samples)) for each in pulls_of_the_end(subject, case, name, axis)]
+        if not pulls:
+            raise Undecided(UNREAD.seen(f"`{name}`"))
+        if all(masked == plain for masked, plain in pulls):
+            raise NotRun(f"`{name}` changes nothing")
+        if (gap := min(masked for masked, _ in pulls)) > EXACT:
+            evidence = f"Observed: other samples under the mask move the early outputs by {gap:.2g}."
+            raise Broken(families.PADDING_SEEN.seen(f"`{name}`", evidence, [defined_at(subject.module)]))
+
+
+def pulls_of_the_end(subject, case, name, axis):
+    """On the early outputs, with each mask that runs and with none, if that axis of a row is time."""
+    length = subject.samples[axis]
+    time = torch.arange(length, device=case.x.device)
+    is_real = (time < length // 2).expand(len(case.x), -1)
+    is_late = torch.zeros(subject.samples, device=case.x.device).index_fill(axis, time[length - length // 4 :], 1)
+    is_late = F.pad(is_late.flatten(), (0, case.x[0].numel() - is_late.numel())).view_as(case.x[0])
     changed = case.with_inputs(x=case.x + case.noise(case.x) * is_late)
 
     def pull(**mask):
@@ -225,20 +241,9 @@ def test_the_padding_of_a_sound_reaches_none_of_its_frames(subject, case):
         early = slice(max(one.size(1) // 4, 1) if one.ndim == 3 else None)
         return difference(one[:, early], other[:, early])
 
-    if not (masks := [*filter(names.IS_PADDING_MASK, subject.options)]):
-        raise NotRun("it takes no mask")
-    for name in masks:
-        gaps = []
-        for mask in is_real.long(), is_real, ~is_real:
-            with contextlib.suppress(*REFUSALS):
-                gaps.append(pull(**{name: mask}))
-        if not gaps:
-            raise Undecided(UNREAD.seen(f"`{name}`"))
-        if {*gaps} == {pull()}:
-            raise NotRun(f"`{name}` changes nothing")
-        if min(gaps) > EXACT:
-            evidence = f"Observed: other samples under the mask move the early outputs by {min(gaps):.2g}."
-            raise Broken(families.PADDING_SEEN.seen(f"`{name}`", evidence, [defined_at(subject.module)]))
+    for mask in is_real.long(), is_real, ~is_real:
+        with contextlib.suppress(*REFUSALS):
+            yield pull(**{name: mask}), pull()
 
 
 @clause(

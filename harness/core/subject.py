@@ -55,7 +55,7 @@ class Subject:
     bypassed: Callable[[Case], Tensor] | None = None  # the output if each layer passes its input on
     plane: tuple[int, ...] = ()  # the sides of the one that its positions stand on
     joined: Mapping[str, bool] = field(default_factory=dict)  # for two streams that meet: whether it has no order
-    samples: tuple[int, ...] = ()  # the shape of one row, where it is a sound whose last axis is time
+    samples: tuple[int, ...] = ()  # the shape of one row, where it is a sound or a spectrogram
     own_dtype: Callable[[], Evidence] | None = None  # calls it in the dtype that it came in
     differentiate: Callable[[Tensor, list[Tensor], Tensor], list[Tensor | None]] = gradients_of
 

@@ -83,5 +83,7 @@ def packings(subject: Subject, first: int, length: int) -> list[dict[str, Tensor
 
 def restarting(subject: Subject, first: int, length: int) -> dict[str, Tensor]:
     """Positions that begin again with the second document, if it takes any."""
+    if length <= first:
+        return {}
     positions = torch.cat([torch.arange(first), torch.arange(length - first)])[None]
     return dict.fromkeys(filter(POSITIONS, subject.options), positions)

@@ -225,3 +225,33 @@ def test_the_padding_of_a_sound_must_not_reach_its_frames(slip, has_places):
     report = check(Speech(slip, has_places), example=((torch.randn(2, 90),), {}))
     assert [each.id for each in report.findings if each.severity == "fault"] == ["mask.given-padding-seen"] * bool(slip)
     assert bool(report) == (not slip), report
+
+
+class Spectrogram(nn.Module):
+    """Time is the first axis of a row, and it would take a mask along either."""
+
+    def __init__(self):
+        super().__init__()
+        self.frames, self.layer = nn.Conv1d(50, WIDTH, 3, 2), nn.TransformerEncoderLayer(WIDTH, 3, 40, batch_first=True)
+
+    def forward(self, features, attention_mask=None):
+        x = self.frames(features.mT).mT
+        return self.layer(x, src_key_padding_mask=None if attention_mask is None else attention_mask[:, 2:40:2] == 0)
+
+
+def test_a_mask_along_the_wrong_axis_of_a_spectrogram_carries_no_blame():
+    assert check(Spectrogram(), example=((torch.randn(2, 40, 50),), {})).verdict == "conforms"
+
+
+class OnePatch(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.patches, self.layer = nn.Conv2d(3, plain.D, 4, 4), plain.Layer()
+
+    def forward(self, image, position_ids=None):
+        return self.layer(self.patches(image).flatten(2).mT)
+
+
+def test_an_image_of_one_patch_is_no_reason_to_crash():
+    report = check(OnePatch(), example=((torch.randn(2, 3, 4, 4),), {}))
+    assert "unchecked.crash" not in [each.id for each in report.findings], report

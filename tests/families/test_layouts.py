@@ -122,12 +122,12 @@ class Conformer(nn.Module):
         return x.reshape(len(x), -1, D) if self.slip == "a reshape for a transpose" else x.mT
 
     def forward(self, x, padding_mask=None):
-        x = x + self.early(self.norms[0](x)) / 2
+        x = x * (1.5 if self.slip == "weighted sums" else 1) + self.early(self.norms[0](x)) / 2
         normed, is_causal = self.norms[1](x), self.slip in ("causal", "convolution sees the future")
         later = torch.ones(x.size(1), x.size(1), dtype=torch.bool).triu(1) if is_causal else None
         x = x + self.attention(normed, normed, normed, padding_mask, False, later)[0]
         convolved = self.convolved(self.norms[2](x), padding_mask)
-        x = convolved if self.slip == "no residual" else x + convolved
+        x = {"no residual": 0, "weighted sums": 2, "input added twice": 2}.get(self.slip, 1) * x + convolved
         return self.norms[4](x + self.late(self.norms[3](x)) / 2)
 
 
@@ -142,7 +142,7 @@ class Conformers(nn.Module):
         return x
 
 
-@pytest.mark.parametrize("way", [None, "layer norm", "causal"])
+@pytest.mark.parametrize("way", [None, "layer norm", "causal", "weighted sums"])
 def test_a_conformer_is_a_variant(way):
     assert_variant(check(Conformers(way)), "wiring.convolution")
 
@@ -151,6 +151,7 @@ def test_a_conformer_is_a_variant(way):
     "slip, cause",
     [
         ("padding convolved", "mask.padding-convolved"),
+        ("input added twice", "wiring.residual-scaled"),
         ("convolution sees the future", "call.sees-the-future"),
         ("no residual", "wiring.residual-missing"),
     ],

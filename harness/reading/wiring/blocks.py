@@ -150,7 +150,8 @@ class Walk:
             return
         if kept is not None or rest.keys() == right[0].keys() or (not rest and own != 1):
             times = kept if kept is not None else next(iter(rest.values()), 0.0)
-            is_design = kept is not None and min(kept, own) > 0 and (kept, own) != (2, 1)
+            is_twice = (kept, own) == (2, 1) and all(other == 1 for other, _ in self.multipliers)  # or one of many
+            is_design = kept is not None and min(kept, own) > 0 and not is_twice
             self.multipliers |= {(times, own)} if is_design else set()
             cause = causes.MULTIPLIED if is_design else causes.RESIDUAL_SCALED
             self._say(cause, sublayer, f"{times:.4g} x + {own:.4g} f(x)", observed, at)
