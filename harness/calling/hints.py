@@ -27,6 +27,7 @@ class Hints:
     generate: Callable[..., Any] | None = None
     longest: int | None = None  # the positions of the longest call that `record` and `compare` make
     recorded: tuple[Any, Any] | None = None  # the call that a layer got from its model
+    may_be_sound: bool = True  # baselines of formats 1 and 2 call a model of waveforms on vectors
     may_crop: bool = True  # whether the layers may get only the first of a front end's many positions
 
     def __post_init__(self) -> None:

@@ -7,9 +7,7 @@ DOCUMENT_IDS = re.compile(r"(doc|document|packed_seq|sequence)_?ids?|seq_idx").f
 BOUNDS = re.compile(r"cu_seq_?lens(_[qk])?").fullmatch
 INDICES = re.compile(r"_indices$").search
 IS_CONDITION = re.compile(r"^(?!.*mask).*(time|cond|context|text|class_label|encoder_hidden)|^(t|c|y|temb)$").search
-IS_PADDING_MASK = re.compile(
-    r"(?!output_|return_)(.*(attention|attn|padding|pad|text|context|cond|src))?_?mask"
-).fullmatch
+IS_PADDING_MASK = re.compile(r"(?!output_|return_)(.*(attention|attn|padding|pad|text|cond|src))?_?mask").fullmatch
 IS_LENGTHS = re.compile(r"len(s|gths?)$").search
 
 

@@ -194,7 +194,10 @@ class Search:
         """Its first weights are a convolution that is more than a projection, or it takes a waveform."""
         first = next((each for each in self.module.modules() if [*each.parameters(recurse=False)]), None)
         is_front = isinstance(first, nn.Conv1d) and first.kernel_size != (1,) and self.has_words
-        return is_front or takes_a_waveform(self.module)
+        return is_front or self._takes_a_waveform()
+
+    def _takes_a_waveform(self) -> bool:
+        return self.hints.may_be_sound and takes_a_waveform(self.module)
 
     def _shaped(self, sizes: Sizes) -> Iterator[Convention]:
         """An image or a spectrogram, alone or as what a decoder of token ids attends to."""
@@ -202,11 +205,12 @@ class Search:
         shown = [
             tuple(x.shape[1:])
             for x in self.example.values()
-            if isinstance(x, Tensor) and x.is_floating_point() and x.ndim > 2 - takes_a_waveform(self.module)
+            if isinstance(x, Tensor) and x.is_floating_point() and x.ndim > 2 - self._takes_a_waveform()
         ]
         assignments = [streams for streams in self._assignments(anywhere=False) if len(streams) < 3]
         many = too_many_for(self.module)
-        for shape, streams in itertools.product(shown[:1] or likely_shapes(self.module), assignments):
+        shapes = [each for each in likely_shapes(self.module) if len(each) > 1 or self.hints.may_be_sound]
+        for shape, streams in itertools.product(shown[:1] or shapes, assignments):
             stream, tokens = ("memory", ("x",)) if len(streams) == 2 else ("x", ())
             arguments: dict[str, Source] = {**required, **self.fixed, **streams}
             convention = Convention(

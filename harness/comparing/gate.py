@@ -25,13 +25,18 @@ from .differences import as_difference, gone, in_traits, new_faults
 from .examples import by_example, is_valid, storable, with_values_of
 from .folder import require_room
 from .lengths import lengths_of, said_of, switches_of, unreached
-from .result import BY_NAME, CHANGED, CONVENTION, DIFFERS, UNCHECKED, NoCall, Result, Row, Unusable, warned
+from .result import BY_NAME, CHANGED, CONVENTION, DIFFERS, NOT_CHECKED, UNCHECKED, NoCall, Result, Row, Unusable, warned
 from .side import Analyse, Side, Target, opened
 from .snapshot import Snapshot, take
 from .trials import plan_for, trials_of
 
 Folder = str | os.PathLike[str]
 WARNING = "Warning"
+DRIFTED = (
+    NOT_CHECKED,
+    "This baseline's calls moved the statistics of its BatchNorm, and it does not hold them. "
+    "Record it again from the code as it was.",
+)
 UNSTORABLE = "and a baseline can hold only tensors, numbers and texts, in tuples, lists and dicts."
 
 
@@ -110,6 +115,7 @@ def _checked(module: Target, hints: Mapping[str, Any], recorded: Snapshot | None
         return replace(analysis, findings=tuple(waived))
 
     given = Hints(**{key: value for key, value in hints.items() if key != "allow"}, may_crop=False)
+    given = replace(given, may_be_sound=not recorded or recorded.facts.format > 2)
     stored, format_1 = (recorded.example, recorded.facts.format == 1) if recorded else (None, False)
     with runner._progress(name) as progress, contextlib.ExitStack() as stack:
 
@@ -142,7 +148,11 @@ def _verdict(comparison: Comparison, directory: Folder) -> Result:
     if misfits and not faults:
         raise Unusable(_misfit(comparison))
     certain = [each for each in faults if not is_old or format_1.would_have_seen(facts, side, each)]
+    if _holds_drifted_statistics(comparison) and not certain:
+        return Result(f"{side.name} is unchecked against the baseline in {directory}", [DRIFTED], UNCHECKED)
     traits = list(in_traits(facts, side, "the baseline", 0))
+    if comparison.agrees and (not facts.is_read or any(id in facts.faults for id in gone(facts, side))):
+        traits = [each for each in traits if each.stages != ["wiring"]]  # the layout was misread then, and is the same
     more = [each.row(CHANGED) for each in misfits] or list(changes.changes(comparison))
     changed = [row for row in more if row[0] == CHANGED]
     notes = [*rows.notes(comparison), *(row for row in more if row[0] != CHANGED), *[format_1.COVERAGE] * is_old]
@@ -164,6 +174,13 @@ def _verdict(comparison: Comparison, directory: Folder) -> Result:
     if beyond := _beyond(comparison.snapshot, side):
         return Result(f"{side.name} is unchecked on long inputs", [*beyond, *said], UNCHECKED)
     return Result(f"{side.name} behaves as recorded in {directory}", said, steps=rows.steps(comparison, []))
+
+
+def _holds_drifted_statistics(comparison: Comparison) -> bool:
+    """Calls in training mode do not read them, so a difference there is a change."""
+    has_statistics = any(name.endswith("running_mean") for name, _ in comparison.side.borrowed.module.named_buffers())
+    only_in_eval = comparison.failed and not any(each.trial.training for each in comparison.failed)
+    return bool(comparison.snapshot.facts.format < 3 and has_statistics and only_in_eval)
 
 
 def _misfit(comparison: Comparison) -> str:

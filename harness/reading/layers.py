@@ -16,16 +16,16 @@ from ..core.weights import members
 from ..tracing.borrow import Borrowed
 from ..tracing.depth import diverted, settings_of
 from ..tracing.graph import Node, ancestors, between, descendants, unmoved
-from ..tracing.ops import KEEPS_VALUES, PRODUCTS, REARRANGES, leaves, mapped
+from ..tracing.ops import KEEPS_VALUES, REARRANGES, leaves, mapped
 from ..tracing.trace import Recorder
 from .parameters import never_ran
 from .parts.attention.planes import MOST_PREFIX
 from .parts.norm.cut import STATISTICS, WHOLE_NORMS
 from .parts.projection import is_weighted
 from .wiring.ends import overlaps
+from .wiring.pooling import attends, pools_soundly
 
 ROWS = 2
-TORCHS_OWN = "multi_head_attention_forward"
 RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu", "cumsum", "cumprod", "fft_fft", "fft_fft2", "fft_rfft"}
 # Between two layers, positions may be merged or split and projected.
 BETWEEN = KEEPS_VALUES | REARRANGES | STATISTICS | WHOLE_NORMS | {"roll", "add", "sub", "mul", "div", "pow", "sqrt"}
@@ -117,8 +117,8 @@ class Survey:
         outside = [node for node in self.nodes if node not in inside and node.streams and node.is_real]
         among = {*descendants(each.end for each in self.layers)} & {*ancestors(each.start for each in self.layers)}
         for node in outside:
-            pools = node.within == TORCHS_OWN and node not in ancestors(each.end for each in self.layers)
-            if (_attends(node) and not pools) or node.op in RECURRENT or (node in among and node.op not in BETWEEN):
+            is_stray = attends(node) and not self._pools(node)
+            if is_stray or node.op in RECURRENT or (node in among and node.op not in BETWEEN):
                 yield UNREADABLE.seen(f"its `{node.op}` belongs to no layer", "", [node.place])
         for layer in self.layers:
             if layer.end not in live:
@@ -130,6 +130,11 @@ class Survey:
                 knows_places(each) for each in self.layers if each.end in later
             ):
                 yield UNREADABLE.seen(f"no positions were seen to reach `{layer.path}`")
+
+    def _pools(self, softmax: Node) -> bool:
+        ends, before = [each.end for each in self.layers], {*ancestors([softmax])}
+        lasts = [end for end in ends if end in before][-1:]
+        return softmax not in ancestors(ends) and any(pools_soundly(softmax, last, ROWS) for last in lasts)
 
 
 def survey(borrowed: Borrowed, example: Example) -> Survey:
@@ -166,19 +171,9 @@ def _innermost(calls: Sequence[Layer]) -> Iterator[Layer]:
     """Those that hold an attention and a feed-forward. Calls are listed as they return, so inner ones come first."""
     taken: set[Node] = set()
     for call in calls:
-        if taken.isdisjoint(call.nodes) and any(map(_attends, call.nodes)) and _has_two_sublayers(call):
+        if taken.isdisjoint(call.nodes) and any(map(attends, call.nodes)) and _has_two_sublayers(call):
             taken |= {*call.nodes}
             yield call
-
-
-def _attends(node: Node) -> bool:
-    """A softmax of products that weighs something."""
-    if node.op != "softmax":
-        return False
-    before = ancestors([node], lambda each: each.op not in PRODUCTS and not is_weighted(each))
-    after = descendants([node], lambda each: each.op not in PRODUCTS and not is_weighted(each))
-    has_scores = any(parent.op in PRODUCTS for each in before for parent in each.parents)
-    return has_scores and any(child.op in PRODUCTS for each in after for child in each.children)
 
 
 def _has_two_sublayers(call: Layer) -> bool:

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from data import modules
+from data import layouts, modules
 from data.decoders import original, port
 from data.modules import Causal, Filled, Fused, Layer, Llama, Peeking, Port
 from torch import nn
@@ -15,6 +15,7 @@ from transformer_spec import record, verify
 pytestmark = pytest.mark.filterwarnings("ignore:(Convention|By name|Warning)")
 # Each was recorded from the module of that name by the release that wrote format 1. Never record them again.
 FORMAT_1 = Path(__file__).parents[1] / "data" / "format-1-more"
+FORMAT_2 = FORMAT_1.with_name("format-2-more")  # likewise, from `layouts`
 
 
 def change(before, after, folder, **hints):
@@ -29,6 +30,18 @@ def test_unchanged_code_verifies_against_format_1(name):
     result = verify(getattr(modules, name)(), FORMAT_1 / name)
     assert "Warning" not in dict(result.rows)
     assert "format 1 holds no long call" in str(result)
+
+
+@pytest.mark.parametrize("name", ["Fused", "Branches", "Waveform"])
+def test_unchanged_code_verifies_though_format_2_misread_it(name):
+    assert verify(getattr(layouts, name)(), FORMAT_2 / name)
+
+
+def test_statistics_that_format_2_let_drift_are_no_change():
+    with pytest.raises(ValueError, match="Record it again"):
+        verify(layouts.BatchNormed(), FORMAT_2 / "BatchNormed")
+    with pytest.raises(AssertionError, match="differs"):
+        verify(layouts.BatchNormed(times=2), FORMAT_2 / "BatchNormed")
 
 
 def test_a_fault_that_format_1_could_not_show_is_a_warning():

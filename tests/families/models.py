@@ -151,15 +151,28 @@ class OnAPlane(nn.Module):
         return x + self.feed(self.late_norm(x))
 
 
+class Pool(nn.Module):
+    def __init__(self, slip):
+        super().__init__()
+        self.slip, self.query = slip, nn.Parameter(torch.randn(1, HEADS, 1, WIDTH // HEADS))
+        self.k, self.v = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x):
+        k, v = (each(x).unflatten(-1, (HEADS, -1)).transpose(1, 2) for each in (self.k, self.v))
+        k = self.k(x).view(k.shape) if self.slip == "pooled by scrambled keys" else k
+        return F.scaled_dot_product_attention(self.query.expand(len(x), -1, -1, -1), k, v).flatten(1)
+
+
 class Classifier(nn.Module):
     def __init__(self, slip):
         super().__init__()
         self.patches, self.token = nn.Conv2d(3, WIDTH, 4, 4), nn.Parameter(torch.randn(1, 1, WIDTH))
         self.layers, self.head = nn.Sequential(OnAPlane(slip), OnAPlane(slip)), nn.Linear(WIDTH, 10)
+        self.pool = Pool(slip) if "pooled" in slip else lambda x: x[:, 0]
 
     def forward(self, image):
         x = torch.cat([self.token.expand(len(image), -1, -1), self.patches(image).flatten(2).mT], 1)
-        return self.head(self.layers(x)[:, 0])
+        return self.head(self.pool(self.layers(x)))
 
     @staticmethod
     def example():

@@ -25,6 +25,7 @@ def checked(kind, slip):
         (Classifier, "bias", "scores.offset-bias"),
         (Classifier, "rotary", "positions.rotary"),
         (Classifier, "mixed rotary", "positions.rotary"),
+        (Classifier, "pooled", "positions.rotary"),
         (Detector, None, "positions.on-queries-and-keys"),
     ],
 )
@@ -60,6 +61,7 @@ def test_a_slip_is_named_alone(kind, slip, cause):
         (Stages, "a running sum between"),
         (Stages, "stage dropped"),
         (Classifier, "scrambled bias"),
+        (Classifier, "pooled by scrambled keys"),
     ],
 )
 def test_sound_layers_alone_make_no_pass(kind, slip):

@@ -12,7 +12,7 @@ from ...core.case import Case, Sizes
 from ...core.causes import NOTHING_KNOWN, UNREADABLE, Cause, Finding
 from ...tracing.borrow import Borrowed
 from ...tracing.depth import Stack, repeats_of
-from ...tracing.graph import Node, ancestors
+from ...tracing.graph import Node, ancestors, between
 from ...tracing.trace import Call, Trace, traced
 from ..parts.attention.read import MISREAD
 from ..parts.cuts import cut, simplified
@@ -25,6 +25,7 @@ from . import encodings
 from .blocks import Walk
 from .encodings import Encoding
 from .ends import Front, exit_of, first_mixing, front_of, is_cut_into_patches, is_product
+from .pooling import attends, pools_soundly
 from .scrambling import misplaced, scrambled
 from .splice import Ends, Point
 from .wiring import Wiring, read_wiring
@@ -200,6 +201,10 @@ def _with_ends(borrowed: Borrowed, reading: Reading) -> Reading:
         if mixing := first_mixing(whole, start, end):
             why = f"positions meet outside its attention layers, in `{mixing.op}`"
             reading = replace(reading, others=(UNREADABLE.seen(why, "", [mixing.place]),))
+    for softmax in filter(attends, between([exit], [whole.output])):
+        if not pools_soundly(softmax, exit, whole.case.sizes.batch):
+            why = "its head has an attention that does not weigh all positions alike"
+            reading = replace(reading, others=(*reading.others, UNREADABLE.seen(why, "", [softmax.place])))
     return replace(
         reading, fronts=fronts, widths=widths, ends=Ends(borrowed.paths, entries, Point.of(exit, whole)), head=head
     )
