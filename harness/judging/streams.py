@@ -8,12 +8,13 @@ from torch import Tensor
 
 from ..calling.example import example_of
 from ..calling.streams import with_an_empty_stream
-from ..core.causes import OTHER_DESIGN, design, one_per_cause
+from ..core.causes import OTHER_DESIGN, UNCALLABLE, design, one_per_cause
 from ..reading.layers import Layer
 from ..reports.report import Report
 from ..tracing.borrow import borrow
 from ..tracing.depth import diverted
 from ..tracing.ops import REFUSALS, defined_at, leaves
+from .failures import CRASH
 from .given import given_subject
 from .layers import worst_of
 from .verdict import judge_given, unread
@@ -30,6 +31,8 @@ def judge_streams(name: str, layer: Layer, read: Callable[[tuple[Any, Any]], Rep
         return unknown
     with diverted([layer.module], with_an_empty_stream):
         reports = [read(each.alone(layer.module, call)) for each in streams[: 1 + layer.returns_both]]
+    if any(each.cause in (CRASH, UNCALLABLE) for report in reports for each in report.findings):
+        return unknown  # it was never meant for a stream without positions
     if all(reports):
         pairs = zip(streams, reports * 2, strict=False)
         unordered = [each.own for each, report in pairs if ORDERED.isdisjoint(report.design)]

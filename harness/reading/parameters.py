@@ -101,16 +101,22 @@ def built_in_forward(borrowed: Borrowed, trace: Trace) -> Iterator[Finding]:
 
 def shared(borrowed: Borrowed, wiring: Wiring) -> Iterator[Finding]:
     """Among the projections and the norms of the main path. A bias by distance is shared on purpose."""
-    seen: dict[int, str] = {}
+    seen: dict[int, tuple[Part, str]] = {}
     again = looped(borrowed, wiring)
     yield from (part.finding(Deviation(LOOPED), wiring.roles[part]) for part in again[:1])
     sure = [part for part in wiring.parts if not (wiring.unreadable and part.sort is Sort.FF) and part not in again]
     for part in (part for part in sure if part.found.is_whole):  # otherwise roles are a guess
         for name, slot in part.slots.items():
             role = f"{wiring.roles[part]}.{name}"
-            if name in MATRICES and (other := seen.setdefault(slot.start, role)) != role:
+            first, other = seen.setdefault(slot.start, (part, role)) if name in MATRICES else (part, role)
+            if other != role and (not wiring.unreadable or _follows(part, first)):
                 detail, evidence = f"One weight serves as {other} and as {role}", "Observed: both are the same memory."
                 yield part.finding(Deviation(SHARED, detail, evidence=evidence), wiring.roles[part])
+
+
+def _follows(later: Part, earlier: Part) -> bool:
+    """If not, one module may serve two streams side by side."""
+    return earlier.cut.nodes[-1] in ancestors(later.cut.nodes)
 
 
 def looped(borrowed: Borrowed, wiring: Wiring) -> list[Part]:

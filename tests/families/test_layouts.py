@@ -203,3 +203,18 @@ def test_queries_may_meet_a_vector_for_each_distance():
     assert_variant(check(plain.Layer(Relative())), "scores.relative")
     assert faults(check(plain.Layer(Relative("unscaled")))) == ["attention.scale"]
     assert not check(plain.Layer(Relative("not shifted")))
+
+
+class Mutual(nn.Module):
+    """As in LXMERT, each stream asks the other through one attention."""
+
+    def __init__(self):
+        super().__init__()
+        self.cross, self.own, self.other = plain.Cross(), plain.Layer(), plain.Layer()
+
+    def forward(self, x, memory):
+        return self.own(x + self.cross(x, memory)), self.other(memory + self.cross(memory, x))
+
+
+def test_one_attention_may_serve_two_streams_in_turn():
+    assert "parameters.shared" not in faults(check(Mutual()))
