@@ -143,7 +143,8 @@ class _Job:
         def read(call: tuple[Any, Any]) -> Report:
             return replace(self, hints=Hints(recorded=call))._guarded(layer.module, [])
 
-        return judge_streams(self.name, layer, read) if layer.joins else read(layer.call)
+        has_two = layer.joins or layer.has_weights_for_another
+        return judge_streams(self.name, layer, read) if has_two else read(layer.call)
 
     def _whole(self, borrowed: Borrowed) -> Report:
         if not (borrowed.stacks or self.hints.recorded) and (alone := read_alone(borrowed, self.hints)):

@@ -55,7 +55,8 @@ class Layer:
     @property
     def streams(self) -> list[Stream]:
         """Both, where one other argument is what it joins."""
-        assert self.joins
+        if not self.joins:
+            return []
         (join, part), x = self.joins, self.start.value
         before = {*ancestors([part])}
         others = [each.value for each in leaves(self.given, Node) if each in before and each.value.ndim == 3]
@@ -69,6 +70,13 @@ class Layer:
     def returns_both(self) -> bool:
         shapes = [each.own.shape for each in self.streams]
         return sum(each.value.shape in shapes and each in self.nodes for each in self.returned) > 1
+
+    @property
+    def has_weights_for_another(self) -> bool:
+        """Whether some of them serve only a second sequence that it returns."""
+        inside = {*self.nodes}.__contains__
+        others = [each for each in self.returned if each.value.ndim == 3]
+        return any(map(is_weighted, {*ancestors(others, inside)} - {*ancestors([self.end], inside)}))
 
     @property
     def call(self) -> tuple[Any, Any]:

@@ -158,10 +158,11 @@ def _idle_in_training(borrowed: Borrowed, reading: Reading) -> dict[str, nn.Para
 
 
 def _idle_in_every_output(borrowed: Borrowed, reading: Reading) -> dict[str, nn.Parameter]:
-    """A pooled vector is often returned beside the sequence. A layer that only fills a cache does not count."""
+    """A pooled vector is often returned beside the sequence, and an unknown layout may return a second sequence."""
+    axes = 3 if reading.wiring and reading.wiring.unreadable else 2  # a layer that only fills a cache does not count
 
     def everything(case: Case) -> Tensor:
-        return torch.cat([each.flatten() for each in reading.convention.outputs(case) if each.ndim < 3] or [case.x])
+        return torch.cat([each.flatten() for each in reading.convention.outputs(case) if each.ndim <= axes] or [case.x])
 
     return idle_parameters(borrowed, traced(borrowed, everything, reading.whole.case))
 
@@ -208,7 +209,7 @@ def unused(borrowed: Borrowed, reading: Reading) -> Iterator[Finding]:
         holds_layers = any(type(each) in layer_types for each in part.modules())
         return not (is_norm or holds_layers or (one_table and isinstance(part, nn.Embedding)))
 
-    nowhere = _idle_in_every_output(borrowed, reading) if idle and reading.ends else idle
+    nowhere = _idle_in_every_output(borrowed, reading) if idle and (reading.ends or not reading.is_whole) else idle
     spare = [name for name in idle if name not in nowhere or is_spare(name)]
     yield from never_ran(spare, parts)
     for cause, names in ((UNUSED, [name for name in idle if name not in spare]), (SPARE, spare)):

@@ -217,4 +217,5 @@ class Mutual(nn.Module):
 
 
 def test_one_attention_may_serve_two_streams_in_turn():
-    assert "parameters.shared" not in faults(check(Mutual()))
+    example = (torch.randn(2, 5, D), torch.randn(2, 7, D)), {}
+    assert check(Mutual(), example=example).verdict == "unchecked"

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ....core.causes import Cause, design
-from ....core.compare import difference
+from ....core.compare import COARSE, difference
 from ....core.formula import Step, Weights
 from ....tracing.graph import Node
 from ..fit import confirmed, roundest
@@ -51,7 +51,8 @@ def read_temperatures(weighing: Weighing) -> Tensor | None:
     free = resting.abs() < 1e3
     moved, products = ((each * free).nan_to_num() for each in (weighing.logits_of(products) - resting, products))
     factors = (moved * products).sum((0, 2, 3), keepdim=True)[0] / products.square().sum((0, 2, 3), keepdim=True)[0]
-    return factors if difference(products * factors, moved) < 1e-9 and len(factors.unique()) > 1 else None
+    is_by_head = difference(factors, factors[:1].expand_as(factors)) > COARSE  # one for all may be a wrong scale
+    return factors if is_by_head and difference(products * factors, moved) < 1e-9 else None
 
 
 def read_scoring(weighing: Weighing) -> tuple[float | None, Cap | None]:
