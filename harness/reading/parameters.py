@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from itertools import accumulate, pairwise
 
@@ -122,17 +122,20 @@ def _follows(later: Part, earlier: Part) -> bool:
 def looped(borrowed: Borrowed, wiring: Wiring) -> list[Part]:
     """The later runs of layers that stand in a list once. `[layer] * n`, or one layer in no list, is the known slip."""
     modules = [*borrowed.module.named_modules(remove_duplicate=False)]
-    listed = [each for _, holder in modules if isinstance(holder, nn.ModuleList) for each in holder]
-    homes = {path for path, each in modules if listed.count(each) == 1 == sum(each is other for _, other in modules)}
-    layers = defaultdict(list)
-    for part in (part for part in wiring.parts if wiring.roles[part].layer is not None):
-        layers[wiring.roles[part].side, wiring.roles[part].layer].append(part)
-    seen, again = set(), []
-    for parts in layers.values():
-        paths = tuple(part.path for part in parts)
-        again += parts if paths in seen and homes.intersection(_up(common_path(paths))) else []
-        seen.add(paths)
-    return again
+    counts = Counter(each for _, each in modules)
+    listed = {each for holder in counts if isinstance(holder, nn.ModuleList) for each in holder if counts[each] == 1}
+    homes = [path for path, each in modules if each in listed]
+    return [each for home in homes for each in _later_runs([part for part in wiring.parts if home in _up(part.path)])]
+
+
+def _later_runs(parts: list[Part]) -> list[Part]:
+    """Of one whole layer, if these are nothing else."""
+    weights = [[slot.start for name, slot in part.slots.items() if name in MATRICES] for part in parts]
+    for size in range(2, len(parts) // 2 + 1):
+        is_layer = {Sort.SELF, Sort.FF} <= {part.sort for part in parts[:size]}
+        if is_layer and weights == weights[:size] * (len(parts) // size):
+            return parts[size:]
+    return []
 
 
 def table_left_behind(borrowed: Borrowed, trace: Trace) -> Iterator[Finding]:
