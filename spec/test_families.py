@@ -241,9 +241,10 @@ def pulls_of_the_end(subject, case, name, axis):
         early = slice(max(one.size(1) // 4, 1) if one.ndim == 3 else None)
         return difference(one[:, early], other[:, early])
 
+    plain = pull()
     for mask in is_real.long(), is_real, ~is_real:
         with contextlib.suppress(*REFUSALS):
-            yield pull(**{name: mask}), pull()
+            yield pull(**{name: mask}), plain
 
 
 @clause(
@@ -261,20 +262,21 @@ def test_reordering_one_stream_reorders_its_results_alone(subject, case):
     case = case.rows([0, 0])
     shapes = [case.inputs[stream].shape for stream in subject.joined]
 
-    def pairs(**changes):
+    def results(**changes):
         with torch.no_grad():
-            both = [subject.results(each.map_inputs(torch.clone)) for each in (case, case.with_inputs(**changes))]
-        return [(before, after) for before, after in zip(*both, strict=True) if before.shape in shapes]
+            returned = subject.results(case.with_inputs(**changes).map_inputs(torch.clone))
+        return [each for each in returned if each.shape in shapes]
 
+    plain = results()
     places, gaps = [defined_at(subject.module)], []
     for stream, has_no_order in subject.joined.items():
         x = case.inputs[stream]
-        rolled = pairs(**{stream: x.roll(1, 1)})
+        rolled = zip(plain, results(**{stream: x.roll(1, 1)}), strict=True)
         gaps.append(max(min(difference(after, before.roll(by, 1)) for by in (0, 1)) for before, after in rolled))
         if has_no_order and gaps[-1] > COARSE:
             evidence = f"Observed: another order of one stream moves a result by {gaps[-1]:.2g}."
             raise Broken(families.STREAMS_MIXED_UP.seen("", evidence, places))
-        if any(difference(*pair) <= EXACT for pair in pairs(**{stream: x + case.noise(x)})):
+        if min(map(difference, plain, results(**{stream: x + case.noise(x)}))) <= EXACT:
             raise Undecided(OTHER_DESIGN.seen("a mask between its two streams", "", places))
     if min(gaps) > COARSE:
         raise Undecided(OTHER_DESIGN.seen("positions of its own in both of its streams", "", places))

@@ -16,7 +16,7 @@ from ..tracing.ops import REFUSALS, Widen, invoke_users_code, leaves, mapped
 from ..tracing.private import version_of
 from .names import IS_CONDITION
 from .rows import keeps_rows_apart
-from .search import signature_of
+from .search import by_name
 
 ROWS = 3
 MOST_TENSORS = 7  # whose subsets are tried
@@ -53,7 +53,7 @@ class Example:
     @property
     def names(self) -> dict[str, str]:
         """Of the argument that each tensor is, where it is one."""
-        named = dict(zip(signature_of(self.function), self.given[0], strict=False)) | self.given[1]
+        named = by_name(self.function, self.given)
         return {own: name for own, x in self.tensors.items() for name, value in named.items() if value is x}
 
     def results(self, case: Case, more: Mapping[str, Any] | None = None) -> list[Tensor]:

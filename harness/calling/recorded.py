@@ -16,7 +16,7 @@ from ..tracing.ops import REFUSALS, leaves, mapped
 from .convention import Convention, Filler
 from .example import Example, example_of
 from .hints import likely_widths
-from .search import signature_of
+from .search import by_name, signature_of
 
 IS_MASK = re.compile("mask").search
 IS_CACHE = re.compile(r"(kv_)?cache(_params)?|(layer_)?past(_key_values?|_kv)?").fullmatch
@@ -67,8 +67,7 @@ def _without_cache(borrowed: Borrowed, given: tuple[Any, Any]) -> tuple[Any, Any
 
 def _without_padding(borrowed: Borrowed, given: tuple[Any, Any]) -> Example:
     """A mask for each row hides what that row lacks. The laws of the whole model hold it to that."""
-    args, kwargs = given
-    named = dict(zip(signature_of(borrowed.module), args, strict=False)) | kwargs
+    named = by_name(borrowed.module, given)
     rows = {*next(leaves(given)).shape[:2]}
     masks = {
         id(x) for name, x in named.items() if IS_MASK(name) and isinstance(x, Tensor) and _is_by_row(name, x, rows)

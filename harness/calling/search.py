@@ -317,3 +317,8 @@ class Search:
 
 def _places(case: Case, stream: str, step: int = 1) -> Tensor:
     return step * torch.arange(case.sizes.of(stream)).repeat(case.sizes.batch, 1)
+
+
+def by_name(function: Callable[..., Any], given: tuple[Any, Any]) -> dict[str, Any]:
+    """The arguments of a call."""
+    return {**dict(zip(signature_of(function), given[0], strict=False)), **given[1]}

@@ -32,11 +32,12 @@ def takes_a_waveform(module: nn.Module) -> bool:
 def _for_convolutions(module: nn.Module, convolutions: list[nn.Conv1d | nn.Conv2d]) -> Iterator[tuple[int, ...]]:
     first, axes = convolutions[0], len(convolutions[0].stride)
     pools = [each.stride for each in submodules(module) if isinstance(each, POOLS)]
+    is_waveform = takes_a_waveform(module)
     reduction = math.prod(each.stride[0] for each in convolutions)
     for stride in first.stride[0], reduction, reduction * math.prod(each for each in pools if isinstance(each, int)):
         counts = _grids(module) if axes == 2 else _table_lengths(module)
         for side in *_stated_sides(module), *(count * stride for count in (*counts, 4 if axes == 2 else 17)):
-            yield from [(side,)] if takes_a_waveform(module) else []
+            yield from [(side,)] if is_waveform else []
             yield first.in_channels, *[side] * axes
 
 

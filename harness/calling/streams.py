@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..tracing.interceptor import Interceptor, Op
 from ..tracing.ops import leaves, mapped
-from .search import signature_of
+from .search import by_name
 
 CUTS = "getitem", "split", "split_with_sizes", "tensor_split", "narrow"
 
@@ -25,8 +25,7 @@ class Stream:
 
     def alone(self, layer: nn.Module, given: tuple[Any, Any]) -> tuple[Any, Any]:
         """The call with this stream named first, and with nothing left of the other's positions."""
-        named = dict(zip(signature_of(layer), given[0], strict=False)) | given[1]
-        ordered = sorted(named.items(), key=lambda item: item[1] is not self.own)
+        ordered = sorted(by_name(layer, given).items(), key=lambda item: item[1] is not self.own)
         return (), mapped(dict(ordered), Tensor, self._narrowed)
 
     def without_positions(self, given: tuple[Any, Any]) -> tuple[Any, Any]:

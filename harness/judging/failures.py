@@ -96,7 +96,7 @@ OF_A_LAW = {
     "model.reads-source-and-target": INPUT_UNREAD,
 }
 NOTES = {cause.id: cause for cause in (FINITE_FILL, EMPTY_ROW)}
-OF_PADDING = "mask.padding-is-invisible", "mask.padding-equals-absence"
+OF_PADDED_LAYERS = "mask.padding-is-invisible", "mask.padding-equals-absence"
 GRADIENTS = {"gradient.is-the-slope-of-the-output", "parameters.all-are-trained", "torch.same-gradients"}
 
 
@@ -122,7 +122,7 @@ def explain_failures(analysis: Analysis, failed: Mapping[str, str], named: list[
     shortcut = failed.get("attention.self-attention-is-no-special-case")
     if shortcut and not any(finding.cause in UNREPEATABLE for finding in found):
         more.append(SHORTCUT.seen("", f"Observed: {shortcut}."))
-    if not found and (leak := next((failed[id] for id in OF_PADDING if id in failed), None)):
+    if not found and (leak := next((failed[id] for id in OF_PADDED_LAYERS if id in failed), None)):
         deviation = Deviation(PADDING_CONVOLVED, evidence=f"Observed: {leak}.")
         more += [part.finding(deviation, "") for part in analysis.reading.convolutions]
     if all(finding.cause.local or finding.cause in (READS_AHEAD, CONDITIONAL) for finding in found + more):

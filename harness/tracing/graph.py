@@ -49,6 +49,12 @@ class Node:
     def argument(self, position: int, name: str, default: Any = None) -> Any:
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
 
+    def swap(self, old: "Node", new: "Node") -> None:
+        """Read another node in place of a parent."""
+        self.args, self.kwargs, self.parents = mapped(
+            (self.args, self.kwargs, self.parents), Node, lambda each: new if each is old else each
+        )
+
     @property
     def children(self) -> list["Node"]:
         return [child for reader in self.readers if (child := reader())]

@@ -88,7 +88,7 @@ def test_no_other_error_is_blamed_on_the_module(make, verdict):
 
 
 class Guided(nn.Module):
-    """It takes `guidance` only if it was built for that, and its second input must have a width of its own."""
+    """It takes `guidance` only if it was built for that, and it cannot do without `steps`."""
 
     def __init__(self):
         super().__init__()

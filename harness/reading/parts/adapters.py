@@ -9,7 +9,7 @@ from ...core.compare import EXACT, difference
 from ...tracing.graph import Node, unmoved
 from ...tracing.ops import KEEPS_VALUES
 from ...tracing.trace import Trace
-from .projection import Operands, is_weighted, operands_of
+from .projection import Operands, become_linear, is_weighted, operands_of
 
 
 def with_adapters_folded(trace: Trace) -> Trace:
@@ -39,9 +39,7 @@ def _fold(total: Node, main: Node, side: Node) -> set[Node]:
     if difference(F.linear(base.source.value, effective, bias), total.value) > EXACT:
         return set()
     weight = Node(effective, total.index - 0.5, "adapted", (base.weight, up.weight, down.weight), weighty=True)
-    total.op, total.function, total.kwargs = "linear", F.linear, {}
-    total.args = total.parents = tuple(node for node in (base.source, weight, base.bias) if node)
-    base.source.children += [total]
+    become_linear(total, base.source, weight, base.bias)
     return {*main_way, *up_way, *down_way}
 
 

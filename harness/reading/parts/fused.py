@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from ...tracing.graph import Node, ancestors, descendants, unmoved
 from ...tracing.ops import ACTIVATIONS, PRODUCTS
 from ...tracing.trace import Trace
-from .projection import is_weighted
+from .projection import become_linear, is_weighted
 
 SPLITS = "split", "chunk", "split_with_sizes", "tensor_split"
 
@@ -43,7 +43,7 @@ def _part_inputs(linear: Node) -> tuple[Node, list[Node]] | None:
         own = _sliced(weight, (slice(None), slice(*starts[number : number + 2])), linear)
         term = Node(linear.value, linear.index - (2 - number) / 8, place=linear.place, streams=piece.streams)
         piece.children = [each for each in piece.children if each is not joined]
-        _become(term, piece, own, None if number else bias)
+        become_linear(term, piece, own, None if number else bias)
         term.value, term.children = F.linear(*(each.value for each in term.args)), [linear]
         new += [own, term]
     linear.op, linear.function, linear.kwargs = "add", torch.add, {}
@@ -64,7 +64,7 @@ def _part_results(linear: Node) -> tuple[Node, list[Node]] | None:
     new = []
     for number, piece in enumerate(pieces):
         own = [_sliced(each, slice(*starts[number : number + 2]), linear) for each in linear.parents[1:]]
-        _become(piece, linear.sources[0], *own)
+        become_linear(piece, linear.sources[0], *own)
         new += own
     return linear, new
 
@@ -84,9 +84,3 @@ def _since_a_projection(node: Node) -> list[Node]:
 def _sliced(weight: Node, where: slice | tuple[slice, slice], linear: Node) -> Node:
     value, index = weight.value[where], linear.index - 3 / 8
     return Node(value, index, "getitem", (weight,), linear.place, operator.getitem, (weight, where), weighty=True)
-
-
-def _become(node: Node, source: Node, weight: Node, bias: Node | None = None) -> None:
-    node.op, node.function, node.kwargs, node.which = "linear", F.linear, {}, 0
-    node.args = node.parents = tuple(each for each in (source, weight, bias) if each)
-    source.children += [node]

@@ -2,7 +2,6 @@
 
 from ...core.causes import design
 from ...tracing.graph import Node
-from ...tracing.ops import mapped
 from ...tracing.trace import Trace
 
 CONDITIONED = "conditioned"  # the operation of such a weight
@@ -15,9 +14,7 @@ def with_conditions_folded(trace: Trace) -> Trace:
         for operand in (each for each in node.parents if _is_by_row(each, node, trace.case.sizes.batch)):
             row = operand.value.reshape(-1, operand.value.size(-1))[0]
             vector = Node(row, node.index - 0.5, CONDITIONED, (operand,), node.place, weighty=True)
-            swapped = {operand: vector}
-            node.args, node.kwargs = mapped((node.args, node.kwargs), Node, lambda each: swapped.get(each, each))  # noqa: B023
-            node.parents = tuple(swapped.get(each, each) for each in node.parents)
+            node.swap(operand, vector)
     return trace
 
 

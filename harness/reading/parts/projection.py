@@ -84,6 +84,13 @@ def is_weighted(node: Node) -> bool:
     return node.op in WEIGHTED and any(_is_weight(parent) and parent.value.ndim > 1 for parent in node.parents)
 
 
+def become_linear(node: Node, source: Node, weight: Node, bias: Node | None = None) -> None:
+    """In place, as if that call had been traced."""
+    node.op, node.function, node.kwargs, node.which = "linear", F.linear, {}, 0
+    node.args = node.parents = tuple(each for each in (source, weight, bias) if each)
+    source.children += [node]
+
+
 def unprojected(node: Node, sizes: Sizes) -> Projection | None:
     layout = layout_of(node, sizes)
     return None if layout is None else Projection(node, node, layout, layout)

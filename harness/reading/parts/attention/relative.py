@@ -10,7 +10,7 @@ from ....core.causes import design
 from ....core.formula import Step, Weights, distances
 from ....core.weights import Slot
 from ....tracing.graph import Node, ancestors, piece
-from ....tracing.ops import KEEPS_VALUES, PRODUCTS, REARRANGES, mapped
+from ....tracing.ops import KEEPS_VALUES, PRODUCTS, REARRANGES
 from ....tracing.trace import Trace
 from ..part import Deviation, Found, Unknown
 from .bias import by_distance
@@ -45,9 +45,7 @@ def with_relative_tables_fixed(trace: Trace) -> Trace:
         with_tables = [each for each in products if (len(each.sources), len(each.parents)) == (1, 2)]
         for product in with_tables if any(len(each.sources) == 2 for each in products) else ():
             (old,) = (each for each in product.parents if each not in product.sources)
-            new = {old: Node(old.value, old.index, TABLE)}
-            product.args = mapped(product.args, Node, lambda each: new.get(each, each))  # noqa: B023
-            product.parents = tuple(new.get(each, each) for each in product.parents)
+            product.swap(old, Node(old.value, old.index, TABLE))
     return trace
 
 
@@ -61,12 +59,12 @@ def read_relative(cut: AttentionCut, features: Features, weighing: Weighing, see
     feature, sizes = coordinates(cut)[2], [each.size for each in starts]
     whole = piece(starts, weighing.logits.nodes, cut.unbiased)
 
-    def logits(*ones: Tensor) -> Tensor:
-        given = sum((torch.isin(feature, each) for each in ones), torch.zeros(len(feature))).split(sizes)
+    def logits(ones: Tensor) -> Tensor:
+        given = torch.isin(feature, ones).double().split(sizes)
         values = whole(*(each.view(start.value.shape) for each, start in zip(given, starts, strict=True)))
         return weighing.logits.read(values, 0.0).masked_fill(~seen, 0)[:1] / scale
 
-    resting = logits()
+    resting = logits(feature[:0])
     nearest, constant = by_distance(resting, seen[:1])
     vectors = torch.stack([by_distance(logits(each) - resting, seen[:1])[1] for each in features.projected["q"].T], -1)
     if len(vectors.unique(dim=0)) < min(len(vectors), 3):
